@@ -1,0 +1,1 @@
+"""A primal-dual actor-critic for Stable-Baselines3."""
