@@ -1,0 +1,140 @@
+"""The general path: any policy, any device. It hands the Lagrangian's derivatives to torch's autograd."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.distributions import kl_divergence, sum_independent_dims
+from stable_baselines3.common.utils import obs_as_tensor
+
+from sb3_primaldual.errors import DivergenceError
+from sb3_primaldual.policies import ScaledPolicy
+
+
+def split_parameters(policy: ScaledPolicy) -> tuple[list[th.Tensor], list[th.Tensor], list[th.Tensor]]:
+    """Return the parameters of π alone, of V alone and of both. Autograd tells, since names do not in a custom policy."""
+    parameters: list[th.Tensor] = list(policy.parameters())
+    frozen = [parameter.requires_grad_() for parameter in parameters if not parameter.requires_grad]
+    policy.set_training_mode(False)
+    observation = _zero_observation(policy)
+    action = th.zeros((1, *(policy.action_space.shape or ())), device=policy.device)
+    with th.enable_grad():
+        value, log_prob, _ = policy.evaluate_actions(observation, action)
+        in_value, in_policy = (
+            [grad is not None for grad in th.autograd.grad(output.sum(), parameters, allow_unused=True, retain_graph=True)]
+            for output in (value, log_prob)
+        )
+    for parameter in frozen:
+        parameter.requires_grad_(False)
+    _forget_graph(policy)
+    uses = list(zip(parameters, in_value, in_policy, strict=True))
+    return [p for p, v, _ in uses if not v], [p for p, v, pi in uses if v and not pi], [p for p, v, pi in uses if v and pi]
+
+
+def _zero_observation(policy: ScaledPolicy) -> Any:
+    space = policy.observation_space
+    if isinstance(space, spaces.Dict):
+        return {key: th.zeros((1, *(part.shape or ())), device=policy.device) for key, part in space.items()}
+    return th.zeros((1, *(space.shape or ())), device=policy.device)
+
+
+def _forget_graph(policy: ScaledPolicy) -> None:
+    """SB3's distribution object keeps its last tensors, and a policy that holds a graph cannot be deep-copied."""
+    vars(policy.action_dist).pop("distribution", None)
+
+
+@contextmanager
+def _naming_divergence() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        if "to satisfy the constraint" not in str(error):  # torch.distributions' words for a NaN parameter
+            raise
+        raise DivergenceError("the policy's output") from error
+
+
+class AutogradNetworks:
+    """What ``PrimalDualAC`` asks of V and π. Arrays go in and out; V is in units of ``policy.scales.value_unit``."""
+
+    def __init__(self, policy: ScaledPolicy, shared_parameters: list[th.Tensor]) -> None:
+        self.policy = policy
+        self.shared_parameters = set(shared_parameters)
+
+    @th.no_grad()
+    def act(self, observations: Any, with_values: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray, th.Tensor | None]:
+        """Return sampled actions, the same within the environment's bounds, their log-probabilities, and V in reward units."""
+        policy, space = self.policy, self.policy.action_space
+        if policy.training:
+            policy.set_training_mode(False)
+        with _naming_divergence():
+            sampled, values, log_probs = policy(obs_as_tensor(observations, policy.device))
+        actions = clipped = sampled.cpu().numpy()
+        if isinstance(space, spaces.Box):
+            clipped = policy.unscale_action(actions) if policy.squash_output else np.clip(actions, space.low, space.high)
+        return actions, clipped, log_probs.float().cpu().numpy(), values
+
+    def _run(self, observations: Any, actions: np.ndarray) -> tuple[th.Tensor, th.Tensor, th.Tensor | None, Any]:
+        # One pass over s, s′ and s₀, so that BatchNorm treats them alike. The rows past the steps get dummy actions.
+        n_rows = len(next(iter(observations.values())) if isinstance(observations, dict) else observations)
+        padded = th.as_tensor(np.resize(actions, (n_rows, actions.shape[1])), device=self.policy.device)
+        if isinstance(self.policy.action_space, spaces.Discrete):
+            padded = padded.flatten()
+        with _naming_divergence():
+            values, log_prob, entropy = self.policy.evaluate_actions(obs_as_tensor(observations, self.policy.device), padded)
+        distribution = copy.copy(self.policy.action_dist)
+        _forget_graph(self.policy)
+        return values.flatten() / self.policy.scales.value_unit, log_prob, entropy, distribution
+
+    @th.no_grad()
+    def old_policy(self, observations: Any, actions: np.ndarray) -> Any:
+        """Return π as it is now, at these observations, for ``evaluate`` to compare with."""
+        if self.policy.training:
+            self.policy.set_training_mode(False)
+        _, log_prob, _, distribution = self._run(observations, actions)
+        return log_prob, distribution
+
+    def evaluate(self, observations: Any, actions: np.ndarray, old: Any) -> tuple[np.ndarray, ...]:
+        """Return V at each observation, then log π, log π_old, KL(π_old ‖ π) and π's entropy at each of the steps.
+
+        :param old: From ``old_policy``, or None if π has not moved yet.
+        """
+        if not self.policy.training:
+            self.policy.set_training_mode(True)
+        values, log_prob, entropy, distribution = self._run(observations, actions)
+        if entropy is None:  # squashed actions: use the Gaussian before the squash
+            entropy = sum_independent_dims(distribution.distribution.entropy())
+        old_log_prob, kl = log_prob, 0 * entropy
+        if old is not None:
+            old_log_prob, kl = old[0], kl_divergence(old[1], distribution).reshape(len(values), -1).sum(dim=1)
+        per_step = th.stack([log_prob, old_log_prob, kl, entropy])[:, : len(actions)]
+        self.outputs = (values, per_step)
+        return values.detach().float().cpu().numpy(), *np.ascontiguousarray(per_step.detach().cpu().numpy(), np.float64)
+
+    def descend(
+        self, d_values: np.ndarray, d_log_prob: np.ndarray, d_kl: float, d_entropy: float, max_grad_norm: float
+    ) -> None:
+        """Step both optimisers, given the loss's derivatives in what ``evaluate`` last returned."""
+        d_per_step = np.stack(np.broadcast_arrays(d_log_prob, 0.0, d_kl, d_entropy))
+        optimizers = (self.policy.optimizer, self.policy.value_optimizer)
+        for optimizer in optimizers:
+            optimizer.zero_grad()
+        pairs = zip(self.outputs, (d_values, d_per_step), strict=True)
+        loss = sum((output * th.as_tensor(derivative).to(output)).sum() for output, derivative in pairs)
+        del self.outputs
+        loss.backward()
+
+        # Each side is clipped alone, or a large value gradient would shrink the policy's step.
+        actor, critic = ([p for group in optimizer.param_groups for p in group["params"]] for optimizer in optimizers)
+        sides = (
+            [p for p in actor if p not in self.shared_parameters],
+            critic,
+            [p for p in actor if p in self.shared_parameters],
+        )
+        if not sum(float(th.nn.utils.clip_grad_norm_(side, max_grad_norm)) for side in sides if side) < np.inf:
+            raise DivergenceError("the gradient")
+        for optimizer in optimizers:
+            optimizer.step()

@@ -1,0 +1,165 @@
+"""The compiled path: the kernels bound to one policy's memory. ``AutogradNetworks`` documents the methods."""
+
+from typing import Any
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+
+from sb3_primaldual.compiled import adam, inputs, mlp
+from sb3_primaldual.compiled.distributions import Categorical, Gaussian
+from sb3_primaldual.compiled.eligibility import Layer, NotCompilable, Watch, check_optimizer, read_layers
+from sb3_primaldual.errors import DivergenceError
+from sb3_primaldual.scales import CLIP
+
+
+class Network:
+    """One side, π or V: its layers, their gradients and its optimiser's state."""
+
+    def __init__(self, layers: list[Layer], extra_parameters: list[th.Tensor]) -> None:
+        self.parameters = [*(tensor for linear, _, _ in layers for tensor in (linear.weight, linear.bias)), *extra_parameters]
+        self.grads = {parameter: th.zeros_like(parameter) for parameter in self.parameters}
+        self.layers = np.zeros(len(layers), mlp.LAYER)
+        for index, (linear, eps, activation) in enumerate(layers):
+            tensors = (linear.weight, linear.bias, self.grads[linear.weight], self.grads[linear.bias])
+            self.layers[index] = (*linear.weight.shape[::-1], activation, *map(th.Tensor.data_ptr, tensors), eps)
+        self.tape_rows = 0
+        self.adam_addresses: list[int] = []
+
+    def forward(self, features: np.ndarray) -> np.ndarray:
+        if len(features) > self.tape_rows:
+            self.tape = th.empty(mlp.tape_size(self.layers, len(features)), dtype=th.float32, device="cpu")
+            self.tape_address, self.tape_rows = self.tape.data_ptr(), len(features)
+        return mlp.forward(self.layers, features, self.tape_address)
+
+    def backward(self, features: np.ndarray, d_outputs: np.ndarray) -> float:
+        """Compute the gradients, and return their norm."""
+        mlp.backward(self.layers, features, self.tape_address, d_outputs)
+        return adam.gradient_norm(self.adam_records)
+
+    def bind(self, optimizer: th.optim.Optimizer) -> None:
+        """Point the Adam kernel at the optimiser's own state, which ``load_state_dict`` replaces."""
+        check_optimizer(optimizer, self.parameters)
+        self.group = optimizer.param_groups[0]
+        state = []
+        for parameter in self.parameters:
+            moments = optimizer.state[parameter]
+            if not moments:
+                moments.update(
+                    step=th.zeros((), dtype=th.float32), exp_avg=th.zeros_like(parameter), exp_avg_sq=th.zeros_like(parameter)
+                )
+            state += moments["exp_avg"], moments["exp_avg_sq"], moments["step"]
+        addresses = list(map(th.Tensor.data_ptr, state))
+        if addresses == self.adam_addresses:
+            return
+        records = np.zeros(len(self.parameters), adam.PARAMETER)
+        for index, parameter in enumerate(self.parameters):
+            tensors = (parameter, self.grads[parameter], *state[3 * index : 3 * index + 3])
+            plain = all(tensor.is_cpu and tensor.dtype == th.float32 and tensor.is_contiguous() for tensor in tensors)
+            if not plain or any(tensor.shape != parameter.shape for tensor in tensors[:-1]):
+                raise NotCompilable("the optimiser's state does not match its parameters")
+            records[index] = (parameter.numel(), *map(th.Tensor.data_ptr, tensors))
+            parameter.grad = self.grads[parameter]
+        self.adam_records, self.adam_addresses, self.adam_storage = records, addresses, [tensor.detach() for tensor in state]
+
+    def step(self, grad_scale: float) -> None:
+        adam.step(self.adam_records, grad_scale, float(self.group["lr"]), *map(float, self.group["betas"]), self.group["eps"])
+
+
+class CompiledNetworks:
+    def __init__(self, policy: Any) -> None:
+        actor, critic = read_layers(policy)
+        space = policy.action_space
+        self.actor = Network(actor, [policy.log_std] if isinstance(space, spaces.Box) else [])
+        self.critic = Network(critic, [])
+        self.distribution: Categorical | Gaussian
+        if isinstance(space, spaces.Box):
+            self.distribution = Gaussian(space, policy.log_std.detach().numpy(), self.actor.grads[policy.log_std].numpy())
+        else:
+            self.distribution = Categorical(space)
+        self.action_shape, self.observation_shape = space.shape, policy.observation_space.shape
+        self.n_features = spaces.flatdim(policy.observation_space)
+        self.moments = [
+            tensor.numpy().reshape(-1) for part in policy.scales.observations for tensor in (part.count, part.mean, part.std)
+        ]
+        self.value_unit = policy.scales.value_unit.numpy()
+
+    def _features(self, observations: Any) -> np.ndarray:
+        if not self.moments:
+            return inputs.one_hot(np.array(observations, np.int64).reshape(-1), self.n_features)
+        return inputs.standardize(
+            np.ascontiguousarray(observations, np.float32).reshape(-1, self.n_features), *self.moments, CLIP
+        )
+
+    def predict(self, observation: Any, deterministic: bool) -> np.ndarray | None:
+        """Return None for anything but a well-formed array or number, which SB3 then converts or refuses."""
+        shape = () if isinstance(observation, int) else getattr(observation, "shape", None)
+        single = shape == self.observation_shape
+        if not isinstance(observation, (np.ndarray, np.generic, int)) or not (
+            single or (shape and shape[0] and shape[1:] == self.observation_shape)
+        ):
+            return None
+        try:
+            actions = self.distribution.sample(self.actor.forward(self._features(observation)), bool(deterministic))[1]
+        except DivergenceError:  # more likely a NaN observation
+            return None
+        return actions.reshape(self.action_shape if single else (-1, *self.action_shape))
+
+    def act(self, observations: Any, with_values: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray, th.Tensor | None]:
+        features = self._features(observations)
+        actions, clipped, log_probs = self.distribution.sample(self.actor.forward(features), False)
+        values = th.from_numpy(self.critic.forward(features) * self.value_unit) if with_values else None
+        shape = (len(features), *self.action_shape)
+        return actions.reshape(shape), clipped.reshape(shape), log_probs, values
+
+    def old_policy(self, observations: Any, actions: np.ndarray) -> Any:
+        return self.distribution.parameters(self.actor.forward(self._features(observations[: len(actions)])))
+
+    def evaluate(self, observations: Any, actions: np.ndarray, old: Any) -> tuple[np.ndarray, ...]:
+        self.features = self._features(observations)
+        new = self.distribution.parameters(self.actor.forward(self.features[: len(actions)]))
+        self.evaluated = (new, new if old is None else old, actions)
+        return self.critic.forward(self.features).reshape(-1), *self.distribution.evaluate(*self.evaluated)
+
+    def descend(
+        self, d_values: np.ndarray, d_log_prob: np.ndarray, d_kl: float, d_entropy: float, max_grad_norm: float
+    ) -> None:
+        d_outputs = self.distribution.backward(*self.evaluated, d_log_prob, d_kl, d_entropy)
+        actor_norm = self.actor.backward(self.features[: len(d_outputs)], d_outputs)
+        critic_norm = self.critic.backward(self.features, d_values.astype(np.float32).reshape(-1, 1))
+        if not actor_norm + critic_norm < np.inf:
+            raise DivergenceError("the gradient")
+        self.actor.step(min(1.0, max_grad_norm / (actor_norm + 1e-6)))
+        self.critic.step(min(1.0, max_grad_norm / (critic_norm + 1e-6)))
+
+
+class PathCache:
+    """A policy's ``CompiledNetworks``, or the reason that it has none. It is rebuilt when the policy changes."""
+
+    def __init__(self) -> None:
+        self.watch: Watch | None = None
+        self.found: CompiledNetworks | str = ""
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return PathCache, ()  # a copy must not point at the original's memory
+
+    def networks(self, policy: Any) -> CompiledNetworks | str:
+        """For acting."""
+        if self.watch is None or self.watch.changed():
+            try:
+                self.found = CompiledNetworks(policy)
+            except NotCompilable as reason:
+                self.found = str(reason)
+            self.watch = Watch(policy)
+        return self.found
+
+    def trainable_networks(self, policy: Any) -> CompiledNetworks | str:
+        """For training, where the optimisers must qualify too."""
+        found = self.networks(policy)
+        if isinstance(found, CompiledNetworks):
+            try:
+                found.actor.bind(policy.optimizer)
+                found.critic.bind(policy.value_optimizer)
+            except NotCompilable as reason:
+                return str(reason)
+        return found

@@ -1,0 +1,113 @@
+"""SB3's actor-critic policies, with running scales inside and LayerNorm in the hidden layers."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.torch_layers import CombinedExtractor, NatureCNN
+from stable_baselines3.common.type_aliases import Schedule
+from torch import nn
+
+from sb3_primaldual.compiled.networks import CompiledNetworks, PathCache
+from sb3_primaldual.scales import Scales
+
+
+class ScaledPolicy(ActorCriticPolicy):
+    """What ``PrimalDualAC`` adds to any actor-critic policy: running scales, and a compiled ``predict`` where one applies."""
+
+    value_optimizer: th.optim.Optimizer
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.scales = Scales(self.observation_space, self.normalize_images)
+        # Hooks, so that the scales also apply in a subclass that replaces forward() or its kin.
+        for extractor in {self.pi_features_extractor, self.vf_features_extractor}:
+            extractor.register_forward_pre_hook(self.scales.standardize)
+        self.value_net.register_forward_hook(self.scales.to_reward_units)
+        self.path_cache = PathCache()
+
+    def _get_constructor_parameters(self) -> dict[str, Any]:
+        return super()._get_constructor_parameters() | {"share_features_extractor": self.share_features_extractor}
+
+    def predict(
+        self,
+        observation: np.ndarray | dict[str, np.ndarray],
+        state: tuple[np.ndarray, ...] | None = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
+        networks = self.path_cache.networks(self)
+        if isinstance(networks, CompiledNetworks) and (actions := networks.predict(observation, deterministic)) is not None:
+            if self.training:
+                self.set_training_mode(False)
+            return actions, state
+        return super().predict(observation, state, episode_start, deterministic)
+
+
+@cache
+def with_scales(policy_class: type[ActorCriticPolicy]) -> type[ScaledPolicy]:
+    """Return ``policy_class``, or a subclass of it that is also a ``ScaledPolicy``."""
+    if issubclass(policy_class, ScaledPolicy):
+        return policy_class
+
+    class Scaled(ScaledPolicy, policy_class):  # type: ignore[valid-type, misc]
+        if policy_class.predict is not ActorCriticPolicy.predict:
+            predict = policy_class.predict
+
+    Scaled.__name__ = policy_class.__name__
+    return Scaled
+
+
+class MlpPolicy(ScaledPolicy):
+    """SB3's ``ActorCriticPolicy``, whose other arguments it takes, with other defaults.
+
+    :param activation_fn: The activation of the hidden layers.
+    :param layer_norm: Put a LayerNorm without parameters before each of those activations.
+    :param log_std_init: The initial log deviation of continuous actions. Unset, it is 0, or -2 with gSDE, whose noise is
+        a sum over the last hidden layer.
+    """
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        lr_schedule: Schedule,
+        net_arch: list[int] | dict[str, list[int]] | None = None,
+        activation_fn: type[nn.Module] = nn.ReLU,
+        *args: Any,
+        layer_norm: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        self.layer_norm = layer_norm
+        if kwargs.get("use_sde"):
+            kwargs.setdefault("log_std_init", -2.0)
+        super().__init__(observation_space, action_space, lr_schedule, net_arch, activation_fn, *args, **kwargs)
+        if layer_norm and self.ortho_init:  # normalised features are large from the start
+            self.init_weights(self.value_net, gain=0.1)
+
+    def _build_mlp_extractor(self) -> None:
+        super()._build_mlp_extractor()
+        for layers in (self.mlp_extractor.policy_net, self.mlp_extractor.value_net):
+            for index, layer in reversed(list(enumerate(layers))):
+                if self.layer_norm and isinstance(layer, nn.Linear):
+                    layers.insert(index + 1, nn.LayerNorm(layer.out_features, elementwise_affine=False))
+
+    def _get_constructor_parameters(self) -> dict[str, Any]:
+        return super()._get_constructor_parameters() | {"layer_norm": self.layer_norm}
+
+
+class CnnPolicy(MlpPolicy):
+    """``MlpPolicy`` behind SB3's ``NatureCNN``, for images."""
+
+    def __init__(self, *args: Any, features_extractor_class: type[nn.Module] = NatureCNN, **kwargs: Any) -> None:
+        super().__init__(*args, features_extractor_class=features_extractor_class, **kwargs)
+
+
+class MultiInputPolicy(MlpPolicy):
+    """``MlpPolicy`` behind SB3's ``CombinedExtractor``, for Dict observations."""
+
+    def __init__(self, *args: Any, features_extractor_class: type[nn.Module] = CombinedExtractor, **kwargs: Any) -> None:
+        super().__init__(*args, features_extractor_class=features_extractor_class, **kwargs)

@@ -1,0 +1,155 @@
+"""The window's bookkeeping: which slot holds which observation, and which steps follow one another.
+
+Observations live in a pool of slots with reference counts, so that one copy serves as a step's s, the previous step's s′
+and its episode's s₀. Each kernel is one indivisible change: Ctrl-C cannot leave a step half stored.
+"""
+
+import numpy as np
+
+from sb3_primaldual.jit import inner_kernel, kernel
+from sb3_primaldual.lagrangian import STEP
+
+TERMINATED = -1  # in place of a next state's slot
+LINK = np.dtype([(field, np.int64) for field in ("state", "next", "first", "time", "truncated")])
+# Each env's present state and s₀, and two spare slots: for its next observation, and for the last one of a truncated episode.
+HEAD = np.dtype([(field, np.int64) for field in ("state", "first", "time", "incoming", "final")])
+# A slot's references, and the next free slot. Slot 0 is never used and heads the free list.
+REFERENCES, NEXT_FREE = 0, 1
+
+
+@inner_kernel
+def _allocate(slots: np.ndarray) -> int:
+    slot = slots[0, NEXT_FREE]
+    slots[0, NEXT_FREE], slots[slot, REFERENCES] = slots[slot, NEXT_FREE], 1
+    return slot
+
+
+@inner_kernel
+def _hold(slots: np.ndarray, slot: int) -> int:
+    slots[slot, REFERENCES] += 1
+    return slot
+
+
+@inner_kernel
+def _release(slots: np.ndarray, slot: int) -> None:
+    if slot > 0:
+        slots[slot, REFERENCES] -= 1
+        if slots[slot, REFERENCES] == 0:  # reused first, so that memory never touched stays untouched
+            slots[slot, NEXT_FREE], slots[0, NEXT_FREE] = slots[0, NEXT_FREE], slot
+
+
+@inner_kernel
+def _advance(slots: np.ndarray, head: np.record, new_episode: bool) -> None:
+    _release(slots, head.state)
+    head.state, head.incoming = head.incoming, _allocate(slots)
+    head.time += 1
+    if new_episode:
+        _release(slots, head.first)
+        head.first, head.time = _hold(slots, head.state), 0
+
+
+def empty_pool(n_steps: int, n_envs: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the slots and heads for a window of ``n_steps`` in all. At worst, each step has an s′ of its own."""
+    slots = np.zeros((2 * n_steps + 6 * n_envs + 1, 2), np.int64)
+    slots[:, NEXT_FREE] = np.arange(1, len(slots) + 1)
+    heads = np.zeros(n_envs, HEAD)
+    heads["incoming"], heads["final"] = np.arange(1, 2 * n_envs + 1).reshape(2, n_envs)
+    slots[1 : 2 * n_envs + 1, REFERENCES] = 1
+    slots[0, NEXT_FREE] = 2 * n_envs + 1
+    return slots, heads
+
+
+@kernel
+def restart(slots: np.ndarray, heads: np.ndarray, links: np.ndarray, n_added: np.ndarray) -> None:
+    """Start an episode in each env from its incoming observation. One that was under way counts as truncated."""
+    for env in range(len(heads)):
+        if heads[env].time > 0:
+            links[(n_added[0] - 1) % len(links), env].truncated = True
+        _advance(slots, heads[env], True)
+
+
+@kernel
+def commit(
+    slots: np.ndarray,
+    heads: np.ndarray,
+    links: np.ndarray,
+    n_added: np.ndarray,
+    ring: tuple[np.ndarray, ...],
+    step: tuple[np.ndarray, ...],
+    dones: np.ndarray,
+    truncated: np.ndarray,
+) -> None:
+    """Store one step of each env, over the oldest. ``ring`` and ``step`` hold actions, log-probabilities and rewards."""
+    row = n_added[0] % len(links)
+    for env in range(len(heads)):
+        head, link = heads[env], links[row, env]
+        for j in range(ring[0].shape[2]):
+            ring[0][row, env, j] = step[0][env, j]
+        ring[1][row, env], ring[2][row, env] = step[1][env], step[2][env]
+
+        _release(slots, link.state)
+        _release(slots, link.next)
+        _release(slots, link.first)
+        link.state, link.first = _hold(slots, head.state), _hold(slots, head.first)
+        link.time, link.truncated = head.time, truncated[env]
+        if truncated[env]:
+            link.next, head.final = head.final, _allocate(slots)
+        else:
+            link.next = TERMINATED if dones[env] else _hold(slots, head.incoming)
+        _advance(slots, head, dones[env])
+    n_added[0] += 1
+
+
+@kernel
+def gather(
+    links: np.ndarray,
+    size: int,
+    ring: tuple[np.ndarray, ...],
+    starts: np.ndarray,
+    length: int,
+    longest_trace: int,
+    gamma: float,
+    reward_unit: float,
+    with_first: bool,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the steps, their actions and the slot of each row of V, for sequences that start at these (row, env) pairs.
+
+    Sequences wrap from the newest step to the oldest, without continuing there, so that every step is equally likely.
+    """
+    n = len(starts) * length
+    steps, actions = np.empty(n, STEP), np.empty((n, ring[0].shape[2]), ring[0].dtype)
+    rows, n_rows = np.empty(3 * n, np.int64), n
+    for t in range(n):
+        offset = t % length
+        row, env = (starts[t // length, 0] + offset) % size, starts[t // length, 1]
+        link, step = links[row, env], steps[t]
+        rows[t] = link.state
+        for j in range(actions.shape[1]):
+            actions[t, j] = ring[0][row, env, j]
+        step.behaviour_log_prob, step.reward = ring[1][row, env], ring[2][row, env] / reward_unit
+        step.discount = 0.0 if link.next == TERMINATED else gamma
+        step.time, step.truncated = link.time, link.truncated != 0
+        follows = links[row + 1 if row + 1 < size else 0, env].state == link.next
+        step.continues = follows and offset + 1 < length and (offset + 1) % longest_trace != 0
+
+        step.next_row = t + 1 if step.continues else t
+        if not step.continues and link.next != TERMINATED:
+            step.next_row, rows[n_rows] = n_rows, link.next
+            n_rows += 1
+
+        step.first_row = t
+        if t > 0 and steps[t - 1].continues:
+            step.first_row = steps[t - 1].first_row
+        elif with_first and link.time > 0:
+            step.first_row, rows[n_rows] = n_rows, link.first
+            n_rows += 1
+    return steps, actions, rows[:n_rows]
+
+
+@kernel
+def all_finite(numbers: np.ndarray) -> bool:
+    """Whether these are finite as float32, which is what the networks see."""
+    finite = True
+    for number in numbers:
+        finite &= np.isfinite(np.float32(number))
+    return finite

@@ -1,0 +1,258 @@
+"""The SB3 plumbing around ``PrimalDualAC.train()``: set-up, collection into the window, saving and loading."""
+
+import inspect
+import io
+import math
+import pathlib
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.type_aliases import GymEnv, Schedule
+from stable_baselines3.common.utils import FloatSchedule, check_for_correct_spaces, obs_as_tensor
+from stable_baselines3.common.vec_env import VecEnv
+from torch import nn
+
+from sb3_primaldual import archive, settings
+from sb3_primaldual.autograd import AutogradNetworks, split_parameters
+from sb3_primaldual.buffers import WindowBuffer
+from sb3_primaldual.compiled.networks import CompiledNetworks
+from sb3_primaldual.policies import ScaledPolicy, with_scales
+from sb3_primaldual.vec_normalize import OuterScales
+
+Self = TypeVar("Self", bound="WindowedAlgorithm")
+
+SMALL_MLP = 1_000_000  # parameters
+SHORTEST_SDE_PERIOD = 16  # steps; gSDE's noise would be white if short rollouts resampled it
+
+
+class WindowedAlgorithm(OnPolicyAlgorithm):
+    """An on-policy algorithm with a window of past rollouts, running scales, and one optimiser for π and one for V."""
+
+    policy: ScaledPolicy
+    rollout_buffer: WindowBuffer
+    value_learning_rate: float | Schedule
+    window_size: int
+    normalize_observation: bool
+    normalize_reward: bool
+    primal_dual_format: int
+    _automatic_device: bool
+    _n_collected = 0  # transitions in the model's life; ``num_timesteps`` restarts with each learn()
+    _mid_step = False  # the env has moved, or may have, and ``_last_obs`` has not
+
+    def _setup_model(self) -> None:
+        # Checked here, since load() sets attributes without the constructor.
+        settings.check_spaces(self.observation_space, self.action_space)
+        settings.check_settings(self)
+        self.primal_dual_format = archive.FORMAT_VERSION
+        self._setup_lr_schedule()
+        self.set_random_seed(self.seed)
+        self._setup_window()
+
+        if not issubclass(self.policy_class, ActorCriticPolicy) or hasattr(self.policy_class, "_process_sequence"):
+            raise ValueError(
+                f"The policy must be a feed-forward ActorCriticPolicy, which {self.policy_class.__name__} is not."
+            )
+        self.policy = with_scales(self.policy_class)(
+            self.observation_space, self.action_space, self.lr_schedule, use_sde=self.use_sde, **self.policy_kwargs
+        )
+        convolutional = any(isinstance(module, nn.modules.conv._ConvNd) for module in self.policy.modules())
+        if self._automatic_device and not convolutional and sum(p.numel() for p in self.policy.parameters()) < SMALL_MLP:
+            self.device = th.device("cpu")
+        actor, critic, self._shared_parameters = split_parameters(self.policy)
+        self.policy.to(self.device)
+        build, options = self.policy.optimizer_class, self.policy.optimizer_kwargs
+        self.policy.optimizer = build([{"params": actor + self._shared_parameters}], lr=self.lr_schedule(1), **options)  # type: ignore[call-arg]
+        self.policy.value_optimizer = build([{"params": critic}], lr=self.value_lr_schedule(1), **options)  # type: ignore[call-arg]
+        if self.use_sde:
+            self._reset_noise()
+        self._path = ""
+
+    def _setup_lr_schedule(self) -> None:
+        super()._setup_lr_schedule()
+        self.value_lr_schedule = FloatSchedule(self.value_learning_rate)
+
+    def _setup_window(self) -> None:
+        buffer_class = self.rollout_buffer_class or WindowBuffer
+        if not issubclass(buffer_class, WindowBuffer):
+            raise ValueError(f"rollout_buffer_class must extend WindowBuffer, which {buffer_class.__name__} does not.")
+        self._outer_scales = OuterScales(self.env)
+        self.rollout_buffer = buffer_class(
+            1 if self.env is None else max(self.n_steps, self.window_size // self.n_envs),
+            self.observation_space,
+            self.action_space,
+            device=self.device,
+            gamma=self.gamma,
+            gae_lambda=self.gae_lambda,
+            n_envs=self.n_envs,
+            float_keys=tuple(self._outer_scales.shapes),
+            **self.rollout_buffer_kwargs,
+        )
+        self._discounted_sums = np.zeros(self.n_envs)
+        self._window_obs: Any = None  # the observation that the window will store the next step from
+
+    def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
+        """As in SB3, but the number of envs may change. The window is emptied: its transitions came from the old env."""
+        env = self._wrap_env(env, self.verbose)
+        check_for_correct_spaces(env, self.observation_space, self.action_space)
+        OuterScales(env)  # may refuse it, while the model is still unchanged
+        force_reset, self.n_envs = force_reset or env.num_envs != self.n_envs, env.num_envs
+        super().set_env(env, force_reset)
+        self._setup_window()
+
+    def _setup_learn(self, total_timesteps: int, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
+        if self.env is None:
+            raise ValueError("The model has no environment to learn from. Pass env to load(), or call set_env().")
+        if not 0 <= total_timesteps < math.inf:
+            raise ValueError(f"total_timesteps must be a finite number of at least 0, not {total_timesteps!r}.")
+        settings.check_settings(self)
+        if self._mid_step or (self._last_obs is not None and len(self._last_episode_starts) != self.n_envs):  # type: ignore[arg-type]
+            self._last_obs = None
+        self._mid_step = True  # in case the reset is interrupted
+        result = super()._setup_learn(total_timesteps, *args, **kwargs)
+        self._mid_step = False
+        return result
+
+    def _networks(self) -> CompiledNetworks | AutogradNetworks:
+        """The compiled path if it computes exactly what the policy and its optimisers now would, else the general path."""
+        found = self.policy.path_cache.trainable_networks(self.policy)
+        path = f"general path: {found}" if isinstance(found, str) else "compiled path: the policy is a plain MLP on the CPU"
+        if path != self._path and self.verbose >= 1:
+            print(f"Using the {path}")
+        self._path = path
+        return AutogradNetworks(self.policy, self._shared_parameters) if isinstance(found, str) else found
+
+    def _actor(self) -> CompiledNetworks | AutogradNetworks:
+        found = self.policy.path_cache.networks(self.policy)
+        return AutogradNetworks(self.policy, self._shared_parameters) if isinstance(found, str) else found
+
+    @th.no_grad()
+    def _reset_noise(self) -> None:
+        self.policy.reset_noise(self.n_envs)
+        self._noise_age = 0
+
+    def collect_rollouts(self, env: VecEnv, callback: BaseCallback, rollout_buffer: Any, n_rollout_steps: int) -> bool:
+        """Add ``n_rollout_steps`` true transitions of each env to the window. Return False if a callback stopped training."""
+        outer = self._outer_scales
+        # SB3 stands in an empty ConvertCallback for no callback. Nobody then reads the locals, which cost a pass of V.
+        observed = type(callback) is not ConvertCallback or callback.callback is not None
+        sde_period = self.sde_sample_freq if self.sde_sample_freq > 0 else max(n_rollout_steps, SHORTEST_SDE_PERIOD)
+        if self._last_obs is not self._window_obs:  # the env was reset
+            rollout_buffer.start_episodes(outer.raw_observations(self._last_obs))
+            self._window_obs = self._last_obs
+        callback.on_rollout_start()
+
+        networks = self._actor()
+        for n_steps in range(n_rollout_steps):  # noqa: B007 (callbacks read it)
+            if self.use_sde:
+                if self._noise_age >= sde_period or len(self.policy.action_dist.exploration_matrices) != env.num_envs:  # type: ignore[attr-defined]
+                    self._reset_noise()
+                self._noise_age += 1
+            actions, clipped_actions, behaviour_log_probs, values = networks.act(self._last_obs, observed)
+            if observed:
+                obs_tensor, log_probs = (
+                    obs_as_tensor(self._last_obs, self.device),
+                    th.from_numpy(behaviour_log_probs).to(self.device),
+                )  # type: ignore[arg-type]  # noqa: F841
+
+            self._mid_step = True
+            new_obs, rewards, dones, infos = env.step(clipped_actions)
+            self.num_timesteps += env.num_envs
+            go_on = True
+            if observed:
+                callback.update_locals(locals())
+                go_on = callback.on_step()
+                networks = self._actor()  # the callback may have changed the policy
+
+            final_observations = self._final_observations(dones, infos)
+            rollout_buffer.add(
+                actions,
+                behaviour_log_probs,
+                outer.raw_rewards(rewards),
+                dones,
+                outer.raw_observations(new_obs),
+                final_observations,
+            )
+            self._update_info_buffer(infos, dones)
+            self._n_collected += env.num_envs
+            self._last_obs = self._window_obs = new_obs  # type: ignore[assignment]
+            self._last_episode_starts, self._mid_step = dones, False
+            if not go_on:
+                return False
+
+        if observed:
+            callback.update_locals(locals())
+            callback.on_rollout_end()
+        self._update_scales(n_rollout_steps)
+        return True
+
+    def _final_observations(self, dones: np.ndarray, infos: list[dict[str, Any]]) -> dict[int, Any]:
+        finals = {}
+        for index, done in enumerate(dones.tolist()):
+            # Only where done: an env that reuses its info dict keeps a stale terminal_observation.
+            if done and infos[index].get("TimeLimit.truncated", False):
+                if infos[index].get("terminal_observation") is None:
+                    raise ValueError(f"Env {index} truncated an episode without a terminal_observation in its info.")
+                finals[index] = self._outer_scales.raw_observations(infos[index]["terminal_observation"])
+        return finals
+
+    def _update_scales(self, n_steps: int) -> None:
+        normalize_reward = self.normalize_reward or self._outer_scales.scales_rewards
+        if self.normalize_observation or normalize_reward:
+            observations, rewards, starts = self.rollout_buffer.recent(n_steps)
+            if self.normalize_observation:
+                self.policy.scales.update_observations(self._outer_scales.current_observations(observations))
+            if normalize_reward:
+                self.policy.scales.update_returns(rewards, starts, self._discounted_sums, float(self.gamma))
+
+    def _observations(self, slots: np.ndarray) -> Any:
+        return self._outer_scales.current_observations(self.rollout_buffer.observations_at(slots))
+
+    def _update_learning_rates(self) -> None:
+        progress = max(self._current_progress_remaining, 0.0)  # the last rollout overshoots the budget
+        for name, optimizer, schedule in (
+            ("learning_rate", self.policy.optimizer, self.lr_schedule),
+            ("value_learning_rate", self.policy.value_optimizer, self.value_lr_schedule),
+        ):
+            rate = settings.checked_rate(name, float(schedule(progress)))
+            self.logger.record(f"train/{name}", rate)
+            for group in optimizer.param_groups:
+                group["lr"] = rate
+
+    def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
+        return ["policy", "policy.optimizer", "policy.value_optimizer"], []
+
+    def _excluded_save_params(self) -> list[str]:
+        rebuilt = ["_outer_scales", "_shared_parameters", "_discounted_sums", "_window_obs", "_path", "_automatic_device"]
+        return [*super()._excluded_save_params(), *rebuilt, "lr_schedule", "value_lr_schedule"]
+
+    def save(
+        self,
+        path: str | pathlib.Path | io.BufferedIOBase,
+        exclude: Iterable[str] | None = None,
+        include: Iterable[str] | None = None,
+    ) -> None:
+        """Save as SB3 does, without the window. If this fails or is killed, the previous file stays whole."""
+        content = io.BytesIO()
+        super().save(content, exclude, include)
+        archive.write_whole(path, content)
+
+    @classmethod
+    def load(
+        cls: type[Self],
+        path: str | pathlib.Path | io.BufferedIOBase,
+        env: GymEnv | None = None,
+        device: th.device | str = "auto",
+        custom_objects: dict[str, Any] | None = None,
+        print_system_info: bool = False,
+        force_reset: bool = True,
+        **kwargs: Any,
+    ) -> Self:
+        """Load as SB3 does. The file holds pickles, so loading it runs its code: load only files that you trust."""
+        known = [name for base in cls.__mro__ for name in inspect.signature(base.__init__).parameters]  # type: ignore[misc]
+        settings.refuse_unknown(kwargs, known)
+        return super().load(archive.read_checked(path), env, device, custom_objects, print_system_info, force_reset, **kwargs)
