@@ -1,0 +1,68 @@
+"""Makes ``--algo primaldual`` work in the stock RL Zoo.
+
+This package runs while ``rl_zoo3`` is half imported (see ``startup/``), so it never imports it at module level.
+"""
+
+import functools
+import importlib
+import inspect
+from collections import OrderedDict
+from types import ModuleType
+from typing import Any
+
+from sb3_primaldual import PrimalDualAC
+from sb3_primaldual.zoo.hyperparams import HYPERPARAMS_FOLDER, build_schedules, find_conf_file, resolve_entry
+from sb3_primaldual.zoo.search_space import convert_params, sample_params
+
+__all__ = ["ALGO", "HYPERPARAMS_FOLDER", "register"]
+
+ALGO = "primaldual"
+
+
+def register() -> None:
+    """Add ``primaldual`` to the Zoo. Calling it again does nothing.
+
+    Installing the package does this for you, except where Python reads no ``.pth`` file: under ``python -S``, after
+    ``pip install --target``, and in a notebook started before the install.
+    """
+    for name, extend in EXTENSIONS.items():
+        extend(importlib.import_module(name))
+
+
+def _add_algorithm(utils: ModuleType) -> None:
+    utils.ALGOS[ALGO] = PrimalDualAC
+
+
+def _extend_manager(exp_manager: ModuleType) -> None:
+    if ALGO in exp_manager.HYPERPARAMS_SAMPLER:
+        return
+    manager = exp_manager.ExperimentManager
+    zoo_init, zoo_read, zoo_preprocess = manager.__init__, manager.read_hyperparameters, manager._preprocess_hyperparams
+
+    @functools.wraps(zoo_init)
+    def init(self: Any, *args: Any, **kwargs: Any) -> None:
+        zoo_init(self, *args, **kwargs)
+        if self.algo == ALGO:
+            config = inspect.signature(zoo_init).bind(self, *args, **kwargs).arguments.get("config")
+            self.config = find_conf_file(config) if config else str(HYPERPARAMS_FOLDER / f"{ALGO}.yml")
+
+    @functools.wraps(zoo_read)
+    def read_hyperparameters(self: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        hyperparams, saved = zoo_read(self)
+        if self.algo != ALGO:
+            return hyperparams, saved
+        return resolve_entry(hyperparams), OrderedDict(sorted(resolve_entry(saved).items()))
+
+    @functools.wraps(zoo_preprocess)
+    def preprocess_hyperparams(self: Any, hyperparams: dict[str, Any]) -> Any:
+        processed, *wrappers_and_callbacks = zoo_preprocess(self, hyperparams)
+        return build_schedules(processed) if self.algo == ALGO else processed, *wrappers_and_callbacks
+
+    manager.__init__ = init
+    manager.read_hyperparameters = read_hyperparameters
+    manager._preprocess_hyperparams = preprocess_hyperparams
+    exp_manager.HYPERPARAMS_CONVERTER[ALGO] = convert_params
+    exp_manager.HYPERPARAMS_SAMPLER[ALGO] = sample_params
+
+
+EXTENSIONS = {"rl_zoo3.utils": _add_algorithm, "rl_zoo3.exp_manager": _extend_manager}
