@@ -67,7 +67,7 @@ def compare_from_flags(
         if len(threshold) not in (1, len(envs)):
             raise ValueError(f"Give one threshold, or one for each of the {len(envs)} tasks, not {len(threshold)}.")
         options["thresholds"] = dict(zip(envs, cycle(threshold)))
-    arms = [*(algos or []), *(Arm(label, algo, file) for label, algo, file in variant or [])]
+    arms: list[str | Arm] = [*(algos or []), *(Arm(label, algo, file) for label, algo, file in variant or [])]
     return compare(envs, arms or DEFAULT_ALGOS, **options)
 
 

@@ -51,9 +51,12 @@ def read_checked(path: Any) -> io.BytesIO:
         with zipfile.ZipFile(content) as archive:
             if damaged := archive.testzip():
                 raise zipfile.BadZipFile(f"{damaged} fails its checksum")
-            data = json.loads(archive.read("data")) if "data" in archive.namelist() else {}
+            # The weights are zips too, and what is left of a cut file can open as one of those.
+            if "data" not in archive.namelist():
+                raise zipfile.BadZipFile("it has no 'data' entry")
+            data = json.loads(archive.read("data"))
     except zipfile.BadZipFile as error:
-        raise ValueError(f"{path} is truncated, damaged or not a zip file: {error}.") from error
+        raise ValueError(f"{path} is truncated, damaged or not a saved model: {error}.") from error
     if FORMAT_KEY not in data:
         origin = data.get("policy_class", {}).get("__module__")
         clue = f" Its policy comes from {origin}: load it with the algorithm that saved it." if origin else ""

@@ -9,6 +9,7 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.distributions import kl_divergence, sum_independent_dims
+from stable_baselines3.common.preprocessing import get_action_dim
 from stable_baselines3.common.utils import obs_as_tensor
 
 from sb3_primaldual.errors import DivergenceError
@@ -21,7 +22,7 @@ def split_parameters(policy: ScaledPolicy) -> tuple[list[th.Tensor], list[th.Ten
     frozen = [parameter.requires_grad_() for parameter in parameters if not parameter.requires_grad]
     policy.set_training_mode(False)
     observation = _zero_observation(policy)
-    action = th.zeros((1, *(policy.action_space.shape or ())), device=policy.device)
+    action = th.zeros((1, get_action_dim(policy.action_space)), device=policy.device)
     with th.enable_grad():
         value, log_prob, _ = policy.evaluate_actions(observation, action)
         in_value, in_policy = (
@@ -122,10 +123,11 @@ class AutogradNetworks:
         optimizers = (self.policy.optimizer, self.policy.value_optimizer)
         for optimizer in optimizers:
             optimizer.zero_grad()
-        pairs = zip(self.outputs, (d_values, d_per_step), strict=True)
-        loss = sum((output * th.as_tensor(derivative).to(output)).sum() for output, derivative in pairs)
+        values, per_step = self.outputs
         del self.outputs
-        loss.backward()
+        (
+            (values * th.as_tensor(d_values).to(values)).sum() + (per_step * th.as_tensor(d_per_step).to(per_step)).sum()
+        ).backward()
 
         # Each side is clipped alone, or a large value gradient would shrink the policy's step.
         actor, critic = ([p for group in optimizer.param_groups for p in group["params"]] for optimizer in optimizers)

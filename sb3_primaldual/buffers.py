@@ -1,6 +1,6 @@
 """SB3's rollout buffer with a longer memory: a window of the most recent true transitions."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import psutil
@@ -60,7 +60,7 @@ class WindowBuffer(RolloutBuffer):
         # The pool reserves twice its usual size in addresses, which the system refuses past its total memory.
         if needed > (room := min(memory.available, memory.total // 2)):
             raise ValueError(
-                f"A window of {n_steps:,} steps needs {needed / 2**30:,.1f} GiB, and there is room for {room / 2**30:.1f} GiB. "
+                f"A window of {n_steps:,} steps needs {needed / 2**30:,.1f} GiB, and {room / 2**30:.1f} GiB is free. "
                 "Lower window_size (and n_steps: the window holds at least one rollout)."
             )
         continuous = isinstance(self.action_space, (spaces.Box, spaces.MultiBinary))
@@ -102,9 +102,9 @@ class WindowBuffer(RolloutBuffer):
     def _write(self, slots: np.ndarray, observations: Any) -> None:
         for key, pool in self._pools.items():
             part = np.asarray(observations if key is None else observations[key])
-            if part.dtype.kind == "f" and not window_kernels.all_finite(
-                part.ravel() if part.itemsize > 2 else part.astype("f").ravel()
-            ):
+            if part.dtype == np.float16:  # which numba lacks
+                part = part.astype(np.float32)
+            if part.dtype.kind == "f" and not window_kernels.all_finite(part.ravel()):
                 name = "an observation" if key is None else f"an observation (key {key!r})"
                 raise ValueError(f"The environment returned {name} that is NaN or infinite as float32: {part}")
             pool[slots] = part
@@ -113,6 +113,7 @@ class WindowBuffer(RolloutBuffer):
         """Begin a new episode in every env. No sequence crosses this point."""
         self._write(self._heads["incoming"], observations)
         window_kernels.restart(self._slots, self._heads, self._links, self._n_added)
+        self._sync_position()  # Ctrl-C may have cut the last add() short of this
 
     def add(  # type: ignore[override]
         self,
@@ -145,6 +146,11 @@ class WindowBuffer(RolloutBuffer):
         dones = np.asarray(dones, bool).reshape(self.n_envs)
         window_kernels.commit(self._slots, self._heads, self._links, self._n_added, ring, step, dones, truncated)
         self._sync_position()
+
+    def get(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError("The window keeps no returns or advantages. Use sample_batches() or recent().")
+
+    compute_returns_and_advantage = get
 
     def _sync_position(self) -> None:
         n_added = self._n_added.item()

@@ -22,5 +22,5 @@ def kernel(function: Callable[..., Any]) -> Any:
 
 
 def inner_kernel(function: Callable[..., Any]) -> Any:
-    """Compile a function that only kernels of the same file call. Leaving out its Python entry point shortens the first run."""
+    """Compile a function that only kernels of the same file call. Having no Python entry point shortens the first run."""
     return numba.njit(function, fastmath=FAST_MATH, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)

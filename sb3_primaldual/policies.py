@@ -12,13 +12,14 @@ from stable_baselines3.common.type_aliases import Schedule
 from torch import nn
 
 from sb3_primaldual.compiled.networks import CompiledNetworks, PathCache
-from sb3_primaldual.scales import Scales
+from sb3_primaldual.scales import ActionUnits, Scales
 
 
 class ScaledPolicy(ActorCriticPolicy):
     """What ``PrimalDualAC`` adds to any actor-critic policy: running scales, and a compiled ``predict`` where one applies."""
 
     value_optimizer: th.optim.Optimizer
+    action_units: ActionUnits | None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -27,6 +28,7 @@ class ScaledPolicy(ActorCriticPolicy):
         for extractor in {self.pi_features_extractor, self.vf_features_extractor}:
             extractor.register_forward_pre_hook(self.scales.standardize)
         self.value_net.register_forward_hook(self.scales.to_reward_units)
+        self.action_units = None
         self.path_cache = PathCache()
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
@@ -66,6 +68,8 @@ class MlpPolicy(ScaledPolicy):
 
     :param activation_fn: The activation of the hidden layers.
     :param layer_norm: Put a LayerNorm without parameters before each of those activations.
+    :param scale_actions: Measure the mean and deviation of continuous actions in half ranges from the middle of their
+        bounds, so that their units do not matter.
     :param log_std_init: The initial log deviation of continuous actions. Unset, it is 0, or -2 with gSDE, whose noise is
         a sum over the last hidden layer.
     """
@@ -79,14 +83,20 @@ class MlpPolicy(ScaledPolicy):
         activation_fn: type[nn.Module] = nn.ReLU,
         *args: Any,
         layer_norm: bool = True,
+        scale_actions: bool = True,
         **kwargs: Any,
     ) -> None:
-        self.layer_norm = layer_norm
+        self.layer_norm, self.scale_actions = layer_norm, scale_actions
         if kwargs.get("use_sde"):
             kwargs.setdefault("log_std_init", -2.0)
         super().__init__(observation_space, action_space, lr_schedule, net_arch, activation_fn, *args, **kwargs)
         if layer_norm and self.ortho_init:  # normalised features are large from the start
             self.init_weights(self.value_net, gain=0.1)
+        if scale_actions and isinstance(action_space, spaces.Box) and not self.squash_output:
+            self.action_units = ActionUnits(action_space)
+            self.action_net.register_forward_hook(self.action_units.to_action_units)
+            # gSDE without full_std has one deviation for all the actions.
+            self.log_std.data += self.action_units.radius.log().reshape(self.log_std.shape[-1], -1).mean(dim=1)
 
     def _build_mlp_extractor(self) -> None:
         super()._build_mlp_extractor()
@@ -96,7 +106,7 @@ class MlpPolicy(ScaledPolicy):
                     layers.insert(index + 1, nn.LayerNorm(layer.out_features, elementwise_affine=False))
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
-        return super()._get_constructor_parameters() | {"layer_norm": self.layer_norm}
+        return super()._get_constructor_parameters() | {"layer_norm": self.layer_norm, "scale_actions": self.scale_actions}
 
 
 class CnnPolicy(MlpPolicy):

@@ -51,6 +51,7 @@ ON_POLICY: dict[str, Any] = {
         "net_arch": [64, 64],
         "activation_fn": nn.Tanh,
         "layer_norm": False,
+        "scale_actions": False,
         "log_std_init": 0.0,
         "optimizer_class": th.optim.RMSprop,
         "optimizer_kwargs": {"alpha": 0.99, "eps": 1e-5},

@@ -185,7 +185,7 @@ class PrimalDualAC(WindowedAlgorithm):
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
 
     def _affordable_gradient_steps(self) -> int:
-        """``gradient_steps``, or fewer while a window that load() or set_env() emptied refills, lest we overfit its few steps."""
+        """``gradient_steps``, or fewer while a window that load() or set_env() emptied refills, so as not to overfit it."""
         window = self.rollout_buffer
         usual_size = min(self._n_collected, window.buffer_size * self.n_envs)
         return math.ceil(self.gradient_steps * window.size() * self.n_envs / max(usual_size, window.size() * self.n_envs))

@@ -1,4 +1,4 @@
-"""Running scales of observations and returns. They are buffers of the policy, so they go wherever its weights go."""
+"""Scales of observations, returns and actions. They are buffers of the policy, so they go wherever its weights go."""
 
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import nn
 from sb3_primaldual.jit import kernel
 
 CLIP = 10.0  # in standard deviations
+UNBOUNDED = 1e6  # SB3 wants finite bounds on actions, so one this wide stands in for none
 
 
 @kernel
@@ -63,6 +64,28 @@ class Moments(nn.Module):
         return th.where(self.count > 0, standard, x)
 
 
+class ActionUnits(nn.Module):
+    """Lets the policy's head work between -1 and 1 whatever the bounds of the actions."""
+
+    centre: th.Tensor
+    radius: th.Tensor
+
+    def __init__(self, space: spaces.Box) -> None:
+        super().__init__()
+        low, high = space.low.astype(np.float64).ravel(), space.high.astype(np.float64).ravel()
+        radius = (high - low) / 2
+        real = (radius > 0) & (radius < UNBOUNDED)
+        for name, value in {
+            "centre": np.where(real, low + radius, np.clip(0, low, high)),
+            "radius": np.where(real, radius, 1),
+        }.items():
+            self.register_buffer(name, th.as_tensor(value, dtype=th.float32))
+
+    def to_action_units(self, _head: nn.Module, _inputs: Any, means: th.Tensor) -> th.Tensor:
+        """A forward hook for the action head."""
+        return self.centre + self.radius * means
+
+
 class Scales(nn.Module):
     """Lets the networks work near unit scale while the policy takes raw observations and gives values in reward units.
 
@@ -89,7 +112,9 @@ class Scales(nn.Module):
 
     def update_returns(self, rewards: np.ndarray, episode_starts: np.ndarray, sums: np.ndarray, gamma: float) -> None:
         # Rewards are clipped for the scale alone: one huge reward would otherwise drown the rest for good.
-        limit = CLIP * self._return_spread() or np.inf
+        limit = CLIP * self._return_spread()
+        if not limit and rewards.any():
+            limit = CLIP * float(np.quantile(abs(rewards[rewards != 0]), 0.5, method="lower"))
         self.returns.update(discounted_sums(rewards, episode_starts, sums, gamma, limit))
         self.value_unit.fill_(self._return_spread() or 1.0)
 

@@ -22,6 +22,7 @@ from sb3_primaldual.autograd import AutogradNetworks, split_parameters
 from sb3_primaldual.buffers import WindowBuffer
 from sb3_primaldual.compiled.networks import CompiledNetworks
 from sb3_primaldual.policies import ScaledPolicy, with_scales
+from sb3_primaldual.resets import ResetWatch
 from sb3_primaldual.vec_normalize import OuterScales
 
 Self = TypeVar("Self", bound="WindowedAlgorithm")
@@ -92,6 +93,7 @@ class WindowedAlgorithm(OnPolicyAlgorithm):
             float_keys=tuple(self._outer_scales.shapes),
             **self.rollout_buffer_kwargs,
         )
+        self._resets = ResetWatch(self.env)
         self._discounted_sums = np.zeros(self.n_envs)
         self._window_obs: Any = None  # the observation that the window will store the next step from
 
@@ -141,41 +143,34 @@ class WindowedAlgorithm(OnPolicyAlgorithm):
         # SB3 stands in an empty ConvertCallback for no callback. Nobody then reads the locals, which cost a pass of V.
         observed = type(callback) is not ConvertCallback or callback.callback is not None
         sde_period = self.sde_sample_freq if self.sde_sample_freq > 0 else max(n_rollout_steps, SHORTEST_SDE_PERIOD)
-        if self._last_obs is not self._window_obs:  # the env was reset
-            rollout_buffer.start_episodes(outer.raw_observations(self._last_obs))
-            self._window_obs = self._last_obs
         callback.on_rollout_start()
 
         networks = self._actor()
-        for n_steps in range(n_rollout_steps):  # noqa: B007 (callbacks read it)
+        for n_steps in range(n_rollout_steps):
+            if observed or n_steps == 0:
+                self._follow_resets(env)
             if self.use_sde:
                 if self._noise_age >= sde_period or len(self.policy.action_dist.exploration_matrices) != env.num_envs:  # type: ignore[attr-defined]
                     self._reset_noise()
                 self._noise_age += 1
             actions, clipped_actions, behaviour_log_probs, values = networks.act(self._last_obs, observed)
             if observed:
-                obs_tensor, log_probs = (
-                    obs_as_tensor(self._last_obs, self.device),
-                    th.from_numpy(behaviour_log_probs).to(self.device),
-                )  # type: ignore[arg-type]  # noqa: F841
+                obs_tensor = obs_as_tensor(self._last_obs, self.device)  # type: ignore[arg-type]
+                log_probs = th.from_numpy(behaviour_log_probs).to(self.device)
 
             self._mid_step = True
             new_obs, rewards, dones, infos = env.step(clipped_actions)
             self.num_timesteps += env.num_envs
+            self._resets.mark()
             go_on = True
             if observed:
                 callback.update_locals(locals())
                 go_on = callback.on_step()
                 networks = self._actor()  # the callback may have changed the policy
 
-            final_observations = self._final_observations(dones, infos)
+            raw_rewards, raw_obs = outer.raw_rewards(rewards), outer.raw_observations(new_obs)
             rollout_buffer.add(
-                actions,
-                behaviour_log_probs,
-                outer.raw_rewards(rewards),
-                dones,
-                outer.raw_observations(new_obs),
-                final_observations,
+                actions, behaviour_log_probs, raw_rewards, dones, raw_obs, self._final_observations(dones, infos)
             )
             self._update_info_buffer(infos, dones)
             self._n_collected += env.num_envs
@@ -189,6 +184,15 @@ class WindowedAlgorithm(OnPolicyAlgorithm):
             callback.on_rollout_end()
         self._update_scales(n_rollout_steps)
         return True
+
+    def _follow_resets(self, env: VecEnv) -> None:
+        """Start new episodes in the window if the env was reset since our last step, by learn() or by someone else."""
+        if self._last_obs is self._window_obs and self._resets.happened():  # as in evaluate_policy(model, model.get_env())
+            self._last_obs, self._last_episode_starts = env.reset(), np.ones(env.num_envs, bool)  # type: ignore[assignment]
+        if self._last_obs is not self._window_obs:
+            self.rollout_buffer.start_episodes(self._outer_scales.raw_observations(self._last_obs))
+            self._window_obs = self._last_obs
+            self._resets.mark()
 
     def _final_observations(self, dones: np.ndarray, infos: list[dict[str, Any]]) -> dict[int, Any]:
         finals = {}
@@ -227,8 +231,9 @@ class WindowedAlgorithm(OnPolicyAlgorithm):
         return ["policy", "policy.optimizer", "policy.value_optimizer"], []
 
     def _excluded_save_params(self) -> list[str]:
-        rebuilt = ["_outer_scales", "_shared_parameters", "_discounted_sums", "_window_obs", "_path", "_automatic_device"]
-        return [*super()._excluded_save_params(), *rebuilt, "lr_schedule", "value_lr_schedule"]
+        with_window = ["_outer_scales", "_resets", "_discounted_sums", "_window_obs"]
+        with_policy = ["_shared_parameters", "_path", "_automatic_device", "lr_schedule", "value_lr_schedule"]
+        return [*super()._excluded_save_params(), *with_window, *with_policy]
 
     def save(
         self,

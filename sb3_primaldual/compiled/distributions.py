@@ -87,6 +87,14 @@ def _backward_categorical(
 
 
 @kernel
+def _affine(x: np.ndarray, scale: np.ndarray, shift: np.ndarray) -> None:
+    """In place, and quicker than NumPy on one row."""
+    for i in range(len(x)):
+        for j in range(len(scale)):
+            x[i, j] = shift[j] + scale[j] * x[i, j]
+
+
+@kernel
 def _sample_gaussian(
     mean: np.ndarray, log_std: np.ndarray, noise: np.ndarray, mode: bool, bounds: np.ndarray
 ) -> tuple[Any, ...]:
@@ -190,15 +198,18 @@ class Categorical:
 class Gaussian:
     """A diagonal Gaussian, with the methods of ``Categorical``. Its ``parameters`` are means and log deviations."""
 
-    def __init__(self, space: spaces.Box, log_std: np.ndarray, d_log_std: np.ndarray) -> None:
+    def __init__(
+        self, space: spaces.Box, centre: np.ndarray, radius: np.ndarray, log_std: np.ndarray, d_log_std: np.ndarray
+    ) -> None:
         self.bounds = np.stack([space.low.ravel(), space.high.ravel()]).astype(np.result_type(space.dtype, np.float32))
-        self.log_std, self.d_log_std = log_std, d_log_std
+        self.centre, self.radius, self.log_std, self.d_log_std = centre, radius, log_std, d_log_std
         self.noise = _Noise(len(log_std))
 
     def sample(self, outputs: np.ndarray, deterministic: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         noise = self.noise.tensor(len(outputs))
         if not deterministic:
             noise.normal_()
+        _affine(outputs, self.radius, self.centre)
         actions, clipped, log_prob, finite = _sample_gaussian(
             outputs, self.log_std, self.noise.array, deterministic, self.bounds
         )
@@ -207,10 +218,11 @@ class Gaussian:
         return actions, clipped, log_prob
 
     def parameters(self, outputs: np.ndarray) -> Any:
+        _affine(outputs, self.radius, self.centre)
         return outputs, self.log_std.copy()
 
     def evaluate(self, new: Any, old: Any, actions: np.ndarray) -> tuple[np.ndarray, ...]:
         return _evaluate_gaussian(*new, *old, actions)
 
     def backward(self, new: Any, old: Any, actions: np.ndarray, *derivatives: Any) -> np.ndarray:
-        return _backward_gaussian(*new, *old, actions, *derivatives, self.d_log_std)
+        return self.radius * _backward_gaussian(*new, *old, actions, *derivatives, self.d_log_std)

@@ -1,7 +1,8 @@
 """Whether the kernels compute exactly what a policy and its optimisers would, and whether that has changed since."""
 
 from collections.abc import Iterable
-from typing import Any
+from itertools import chain
+from typing import Any, cast
 
 import torch as th
 from gymnasium import spaces
@@ -17,7 +18,7 @@ from torch.nn.modules import module as torch_module
 from torch.optim import optimizer as torch_optimizer
 
 from sb3_primaldual.compiled import mlp
-from sb3_primaldual.scales import Moments, Scales
+from sb3_primaldual.scales import ActionUnits, Moments, Scales
 
 POLICY_METHODS = (
     *("__call__", "forward", "_predict", "predict_values", "evaluate_actions", "get_distribution"),
@@ -25,10 +26,11 @@ POLICY_METHODS = (
 )
 ACTIVATIONS: dict[type, int] = {nn.ReLU: mlp.RELU, nn.Tanh: mlp.TANH, nn.Identity: mlp.IDENTITY}
 MODULES = {*ACTIVATIONS, nn.Linear, nn.LayerNorm, nn.Sequential, nn.Flatten, nn.ModuleList}
-MODULES |= {FlattenExtractor, MlpExtractor, Scales, Moments}
+MODULES |= {FlattenExtractor, MlpExtractor, Scales, Moments, ActionUnits}
 DISTRIBUTIONS = (CategoricalDistribution, MultiCategoricalDistribution, DiagGaussianDistribution)
 HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 GLOBAL_HOOKS = [getattr(torch_module, f"_global{name}") for name in HOOKS]
+GLOBAL_OPTIMIZER_HOOKS = [torch_optimizer._global_optimizer_pre_hooks, torch_optimizer._global_optimizer_post_hooks]
 ADAM_OPTIONS = ("weight_decay", "amsgrad", "maximize", "capturable", "differentiable")
 
 Layer = tuple[nn.Linear, float, int]  # with its LayerNorm's epsilon, or 0, and its activation
@@ -43,27 +45,23 @@ def _require(condition: Any, reason: str) -> None:
         raise NotCompilable(reason)
 
 
-def _layers(modules: Iterable[nn.Module]) -> list[Layer]:
+def _layers(modules: Iterable[nn.Module], width: int, n_outputs: int) -> list[Layer]:
+    """Group modules as Linear, LayerNorm, activation. The sizes must fit, since the kernels check no bounds."""
     layers: list[Layer] = []
     for module in modules:
         linear, eps, activation = layers[-1] if layers else (None, 0.0, mlp.IDENTITY)
-        if (
-            isinstance(module, nn.Linear)
-            and module.bias is not None
-            and module.in_features == (linear or module).weight.shape[not linear]
-        ):
+        plain_norm = isinstance(module, nn.LayerNorm) and module.eps > 0 and not module.elementwise_affine
+        if isinstance(module, nn.Linear) and module.bias is not None:
+            _require(module.weight.shape == (len(module.bias), width), f"{module} does not fit its input")
             layers.append((module, 0.0, mlp.IDENTITY))
-        elif (
-            linear
-            and isinstance(module, nn.LayerNorm)
-            and module.eps > 0
-            and not (module.elementwise_affine or eps or activation)
-        ):
-            layers[-1] = (linear, module.eps, activation)
+            width = len(module.bias)
+        elif linear and plain_norm and not (eps or activation):
+            layers[-1] = (linear, cast(nn.LayerNorm, module).eps, activation)
         elif linear and type(module) in ACTIVATIONS and not activation:
             layers[-1] = (linear, eps, ACTIVATIONS[type(module)])
         else:
             raise NotCompilable(f"{module} has no kernel in that place")
+    _require(width == n_outputs, "the last layer does not fit the action space")
     return layers
 
 
@@ -81,6 +79,8 @@ def read_layers(policy: Any) -> tuple[list[Layer], list[Layer]]:
         extractor: [policy.scales.standardize] for extractor in (policy.pi_features_extractor, policy.vf_features_extractor)
     }
     own_hooks[policy.value_net] = [policy.scales.to_reward_units]
+    if policy.action_units is not None:
+        own_hooks[policy.action_net] = [policy.action_units.to_action_units]
     for name, module in policy.named_modules():
         hooks = [hook for kind in HOOKS for hook in getattr(module, kind).values()]
         _require(hooks == own_hooks.get(module, []), f"{name or 'the policy'} has a hook")
@@ -99,38 +99,26 @@ def read_layers(policy: Any) -> tuple[list[Layer], list[Layer]]:
         _require(parameter.requires_grad, f"{name} is frozen")
         _require(not (parameter._backward_hooks or parameter._post_accumulate_grad_hooks), f"{name} has a hook")
 
-    actor, critic = (
-        _layers([*policy.mlp_extractor.policy_net, policy.action_net]),
-        _layers([*policy.mlp_extractor.value_net, policy.value_net]),
-    )
+    n_inputs, n_outputs = spaces.flatdim(space), spaces.flatdim(policy.action_space)
+    actor = _layers([*policy.mlp_extractor.policy_net, policy.action_net], n_inputs, n_outputs)
+    critic = _layers([*policy.mlp_extractor.value_net, policy.value_net], n_inputs, 1)
     tensors = [tensor.data_ptr() for linear, _, _ in actor + critic for tensor in (linear.weight, linear.bias)]
     _require(len(set(tensors)) == len(tensors), "layers share weights")
-    # The kernels check no bounds.
-    n_outputs = spaces.flatdim(policy.action_space)
-    sizes = (actor[0][0].weight.shape[1], critic[0][0].weight.shape[1], len(actor[-1][0].weight), len(critic[-1][0].weight))
-    _require(sizes == (spaces.flatdim(space), spaces.flatdim(space), n_outputs, 1), "the layers do not fit the spaces")
-    _require(
-        not isinstance(policy.action_space, spaces.Box) or policy.log_std.shape == (n_outputs,), "log_std has another shape"
-    )
+    if isinstance(policy.action_space, spaces.Box):
+        _require(policy.log_std.shape == (n_outputs,), "log_std has another shape")
     return actor, critic
 
 
 def check_optimizer(optimizer: Any, parameters: list[th.Tensor]) -> None:
     """Raise ``NotCompilable`` unless ``optimizer`` is plain Adam over exactly these parameters."""
-    _require(
-        type(optimizer) is th.optim.Adam and "step" not in vars(optimizer),
-        f"the optimiser ({type(optimizer).__name__}) is not plain Adam",
-    )
-    _require(not any(_optimizer_hooks(optimizer)), "the optimiser has a hook")
+    if type(optimizer) is not th.optim.Adam or "step" in vars(optimizer):
+        raise NotCompilable(f"the optimiser ({type(optimizer).__name__}) is not plain Adam")
+    hooked = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks or any(GLOBAL_OPTIMIZER_HOOKS)
+    _require(not hooked, "the optimiser has a hook")
     group, *others = optimizer.param_groups
-    _require(not others and set(group["params"]) == set(parameters), "the optimiser has other parameter groups")
-    for option in ADAM_OPTIONS:
-        _require(not group[option], f"Adam's {option} is set")
-
-
-def _optimizer_hooks(optimizer: Any) -> list[dict[int, Any]]:
-    hooks = [torch_optimizer._global_optimizer_pre_hooks, torch_optimizer._global_optimizer_post_hooks]
-    return [*hooks, optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
+    _require(not others and {*map(id, group["params"])} == {*map(id, parameters)}, "the optimiser has other parameter groups")
+    for option in filter(group.get, ADAM_OPTIONS):
+        raise NotCompilable(f"Adam's {option} is set")
 
 
 class Watch:
@@ -138,23 +126,24 @@ class Watch:
 
     def __init__(self, policy: nn.Module) -> None:
         modules = list(policy.modules())
-        self.tensors = [*policy.parameters(), *policy.buffers()]
         self.parameters = list(policy.parameters())
+        self.tensors = [*self.parameters, *policy.buffers()]
         # Holding the old storage keeps its address from being reused, and the kernels' pointers valid.
         self.storage = [tensor.detach() for tensor in self.tensors]
-        self.sized = [*GLOBAL_HOOKS, *(getattr(module, kind) for module in modules for kind in HOOKS), *map(vars, modules)]
-        self.members = [
-            part.values() for module in modules for part in (module._modules, module._parameters, module._buffers) if part
-        ]
+        tables = [*GLOBAL_HOOKS, *(getattr(module, kind) for module in modules for kind in (*HOOKS, "_modules"))]
+        self.empty, self.filled = [table for table in tables if not table], [table for table in tables if table]
+        self.copies = list(map(dict, self.filled))
+        self.attributes = list(map(vars, modules))
+        self.members = [table.values() for module in modules for table in (module._parameters, module._buffers) if table]
         self.snapshot = self.observe()
 
     def observe(self) -> Any:
         return (
-            sum(map(len, self.sized)),
-            [id(member) for members in self.members for member in members],
-            list(map(th.Tensor.data_ptr, self.tensors)),
+            sum(map(len, self.attributes)),
+            [*map(id, chain.from_iterable(self.members))],
+            [*map(th.Tensor.data_ptr, self.tensors)],
             [(p.requires_grad and not (p._backward_hooks or p._post_accumulate_grad_hooks)) for p in self.parameters],
         )
 
     def changed(self) -> bool:
-        return self.observe() != self.snapshot
+        return any(self.empty) or self.filled != self.copies or self.observe() != self.snapshot

@@ -13,6 +13,10 @@ from sb3_primaldual.errors import DivergenceError
 from sb3_primaldual.scales import CLIP
 
 
+def _state_addresses(optimizer: th.optim.Optimizer) -> list[int]:
+    return [value.data_ptr() for state in optimizer.state.values() for value in state.values()]
+
+
 class Network:
     """One side, π or V: its layers, their gradients and its optimiser's state."""
 
@@ -24,7 +28,7 @@ class Network:
             tensors = (linear.weight, linear.bias, self.grads[linear.weight], self.grads[linear.bias])
             self.layers[index] = (*linear.weight.shape[::-1], activation, *map(th.Tensor.data_ptr, tensors), eps)
         self.tape_rows = 0
-        self.adam_addresses: list[int] = []
+        self.adam_addresses: list[int] | None = None
 
     def forward(self, features: np.ndarray) -> np.ndarray:
         if len(features) > self.tape_rows:
@@ -41,26 +45,22 @@ class Network:
         """Point the Adam kernel at the optimiser's own state, which ``load_state_dict`` replaces."""
         check_optimizer(optimizer, self.parameters)
         self.group = optimizer.param_groups[0]
-        state = []
-        for parameter in self.parameters:
-            moments = optimizer.state[parameter]
-            if not moments:
-                moments.update(
-                    step=th.zeros((), dtype=th.float32), exp_avg=th.zeros_like(parameter), exp_avg_sq=th.zeros_like(parameter)
-                )
-            state += moments["exp_avg"], moments["exp_avg_sq"], moments["step"]
-        addresses = list(map(th.Tensor.data_ptr, state))
-        if addresses == self.adam_addresses:
+        if self.adam_addresses == _state_addresses(optimizer):
             return
-        records = np.zeros(len(self.parameters), adam.PARAMETER)
+        records, storage = np.zeros(len(self.parameters), adam.PARAMETER), []
         for index, parameter in enumerate(self.parameters):
-            tensors = (parameter, self.grads[parameter], *state[3 * index : 3 * index + 3])
+            state = optimizer.state[parameter]
+            if not state:
+                state["step"] = th.zeros((), dtype=th.float32)
+                state["exp_avg"], state["exp_avg_sq"] = th.zeros_like(parameter), th.zeros_like(parameter)
+            tensors = (parameter, self.grads[parameter], state["exp_avg"], state["exp_avg_sq"], state["step"])
             plain = all(tensor.is_cpu and tensor.dtype == th.float32 and tensor.is_contiguous() for tensor in tensors)
             if not plain or any(tensor.shape != parameter.shape for tensor in tensors[:-1]):
                 raise NotCompilable("the optimiser's state does not match its parameters")
             records[index] = (parameter.numel(), *map(th.Tensor.data_ptr, tensors))
+            storage += [tensor.detach() for tensor in tensors]
             parameter.grad = self.grads[parameter]
-        self.adam_records, self.adam_addresses, self.adam_storage = records, addresses, [tensor.detach() for tensor in state]
+        self.adam_records, self.adam_addresses, self.adam_storage = records, _state_addresses(optimizer), storage
 
     def step(self, grad_scale: float) -> None:
         adam.step(self.adam_records, grad_scale, float(self.group["lr"]), *map(float, self.group["betas"]), self.group["eps"])
@@ -74,7 +74,10 @@ class CompiledNetworks:
         self.critic = Network(critic, [])
         self.distribution: Categorical | Gaussian
         if isinstance(space, spaces.Box):
-            self.distribution = Gaussian(space, policy.log_std.detach().numpy(), self.actor.grads[policy.log_std].numpy())
+            log_std, units = policy.log_std, policy.action_units
+            centre, radius = (units.centre, units.radius) if units else (th.zeros_like(log_std), th.ones_like(log_std))
+            tensors = (centre, radius, log_std.detach(), self.actor.grads[log_std])
+            self.distribution = Gaussian(space, *(tensor.numpy() for tensor in tensors))
         else:
             self.distribution = Categorical(space)
         self.action_shape, self.observation_shape = space.shape, policy.observation_space.shape

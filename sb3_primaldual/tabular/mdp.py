@@ -25,6 +25,13 @@ class MDP:
         Each row of ``transitions`` then sums to 1 minus this.
     """
 
+    gamma: float
+    n_states: int
+    n_actions: int
+    rewards: np.ndarray
+    transitions: sparse.csr_array
+    terminations: np.ndarray
+
     def __init__(
         self,
         transitions: ArrayLike | sparse.sparray | sparse.spmatrix,

@@ -1,0 +1,160 @@
+"""The update against the loss written out in torch, against a derivation by hand, and against the exact LP."""
+
+import copy
+import math
+
+import numpy as np
+import pytest
+import torch as th
+from toy_envs import ACTION_SPACES, Noise, noise_envs, on_path
+
+from sb3_primaldual import PrimalDualAC, lagrangian, presets
+from sb3_primaldual.tabular import MDP, solve_exact
+
+
+def column(logs, name):
+    """What the envs recorded, as (env, step, ...)."""
+    return th.as_tensor(np.array([[step[name] for step in log] for log in logs]))
+
+
+def written_out_loss(model, policy, old_policy, logs):
+    """The loss of one update on the whole window, from the envs' own records and with no code of the package's."""
+    gamma, share = model.gamma, model.next_value_grad
+    unit = policy.scales.value_unit
+    shape = column(logs, "time").shape
+
+    def value(name):
+        return policy.predict_values(column(logs, name).flatten(0, 1)).reshape(shape) / unit
+
+    def distribution(of):
+        return copy.copy(of.get_distribution(column(logs, "state").flatten(0, 1)))
+
+    # The env saw clipped actions, so these come from the buffer.
+    actions = th.as_tensor(model.rollout_buffer.actions[: shape[1]]).transpose(0, 1).flatten(0, 1)
+    actions = actions.flatten() if model.action_space.shape == () else actions
+    behaviour = th.as_tensor(model.rollout_buffer.log_probs[: shape[1]].T)
+    new, old = distribution(policy), distribution(old_policy)
+    log_prob, old_log_prob = new.log_prob(actions).reshape(shape), old.log_prob(actions).reshape(shape).detach()
+    w = (old_log_prob - behaviour).exp().clamp(max=1)
+
+    v, next_v, time = value("state"), value("next"), column(logs, "time")
+    discount = gamma * ~column(logs, "terminated")
+    delta = column(logs, "reward") / unit + discount * next_v - v
+    ended = column(logs, "terminated") | column(logs, "truncated")
+    sums = [delta[:, -1]]
+    for t in reversed(range(shape[1] - 1)):
+        sums.insert(0, delta[:, t] + ~ended[:, t] * gamma * model.gae_lambda * w[:, t + 1] * sums[0])
+    delta_lambda = th.stack(sums, dim=1)
+
+    if model.discount_occupancy:
+        tail = column(logs, "truncated") * discount * next_v
+        linear = ((time == 0) * v + gamma**time * w * (delta - tail)).mean()
+    else:
+        linear = ((1 - gamma) * value("first") + w * delta).mean()
+    target = delta_lambda + v
+    penalty = (w * (share * target + (1 - share) * target.detach() - v) ** 2).mean()
+
+    advantage = delta_lambda.detach()
+    if model.normalize_advantage:
+        advantage = (advantage - advantage.mean()) / advantage.std(correction=0)
+    gain = (w * (log_prob - old_log_prob).exp() * advantage).mean()
+    parts = [each.distribution if isinstance(each.distribution, list) else [each.distribution] for each in (old, new)]
+    kl = sum(th.distributions.kl_divergence(*pair).sum() for pair in zip(*parts, strict=True)) / w.numel()
+    primal = model.linear_coef * linear + model.penalty_coef * penalty
+    return primal - gain + model.kl_coef * kl - model.ent_coef * new.entropy().mean()
+
+
+@pytest.mark.parametrize("discount_occupancy", [True, False])
+@pytest.mark.parametrize("space", ACTION_SPACES)
+def test_gradients_equal_those_of_the_written_out_loss(path, space, discount_occupancy):
+    env, inner = noise_envs(3, action_space=ACTION_SPACES[space])
+    settings = {"linear_coef": 0.7, "penalty_coef": 1.3, "next_value_grad": 0.4, "kl_coef": 2.0, "ent_coef": 0.1, "gamma": 0.9}
+    shape = {"n_steps": 6, "batch_size": None, "sequence_length": 100, "gradient_steps": 2, "max_grad_norm": math.inf}
+    model = PrimalDualAC(
+        "MlpPolicy",
+        env,
+        1e-2,
+        seed=1,
+        discount_occupancy=discount_occupancy,
+        normalize_advantage=discount_occupancy,
+        **settings,
+        **shape,
+    )
+    on_path(model, path).learn(54)  # so that the window holds the actions of older policies
+    logs = [each.log for each in inner]
+    assert column(logs, "terminated").any() and column(logs, "truncated").any()
+
+    # The second update of a train() is the first in which π differs from π_old.
+    old_policy, one_step = copy.deepcopy(model.policy), copy.deepcopy(model)
+    one_step.gradient_steps = 1
+    one_step.train()
+    model.train()
+    policy = one_step.policy
+    expected = th.autograd.grad(written_out_loss(model, policy, old_policy, logs), list(policy.parameters()))
+    for (name, parameter), gradient in zip(model.policy.named_parameters(), expected, strict=True):
+        assert gradient.abs().max() > 1e-5, name
+        th.testing.assert_close(parameter.grad, gradient, rtol=1e-3, atol=1e-5, msg=name)
+
+
+@pytest.mark.parametrize("preset", ["TD_ACTOR_CRITIC", "PAPER"])
+@pytest.mark.parametrize("p_terminate", [0, 1])
+def test_one_online_update_by_hand(preset, p_terminate):
+    """With V = θ·x + b and π = softmax(W x + c), under plain gradient descent."""
+    env, settings = Noise(p_terminate=p_terminate, p_truncate=0), getattr(presets, preset)
+    linear = {"net_arch": [], "ortho_init": False, "optimizer_class": th.optim.SGD}
+    model = PrimalDualAC("MlpPolicy", env, seed=0, **settings | {"policy_kwargs": linear, "learning_rate": 0.01})
+
+    def read(layer):
+        return th.column_stack([layer.weight, layer.bias]).detach().numpy()
+
+    theta, w = read(model.policy.value_net)[0], read(model.policy.action_net)
+    model.learn(1)
+    (step,) = env.log
+    x, next_x = np.append(step["state"], 1), np.append(step["next"], 1) * (1 - p_terminate)
+    delta = step["reward"] + 0.99 * theta @ next_x - theta @ x
+    d_theta = -2 * delta * x
+    if preset == "PAPER":  # the first state is s₀ too
+        d_theta += 2 * delta * settings["next_value_grad"] * 0.99 * next_x + (1 - 0.99) * x + (0.99 * next_x - x)
+    pi = np.exp(w @ x) / np.exp(w @ x).sum()
+    d_log_pi = np.outer(np.eye(3)[step["action"]] - pi, x)
+    np.testing.assert_allclose(read(model.policy.value_net)[0], theta - 1e-3 * d_theta, atol=1e-6)
+    np.testing.assert_allclose(read(model.policy.action_net), w + 0.01 * delta * d_log_pi, atol=1e-6)
+
+
+@pytest.mark.parametrize("truncated", [False, True])
+def test_an_episodes_linear_terms_telescope_to_its_return(truncated):
+    rng, n, gamma = np.random.default_rng(0), 7, 0.8
+    steps = np.zeros(n, lagrangian.STEP)
+    steps["reward"], steps["discount"], steps["time"], steps["next_row"] = rng.normal(size=n), gamma, range(n), range(1, n + 1)
+    steps["truncated"][-1], steps["discount"][-1] = truncated, gamma * truncated
+    values = rng.normal(size=n + 1).astype(np.float32)
+    delta, _, weight = lagrangian.residuals(steps, values, np.zeros(n), 0.0)
+    initial_value, residual, d_values = lagrangian.linear_terms(steps, values, delta, weight, gamma, True)
+    assert n * (initial_value + residual) == pytest.approx(steps["reward"] @ gamma ** np.arange(n))
+    np.testing.assert_allclose(d_values, 0, atol=1e-12)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_lagrangian_has_the_value_of_the_lp_at_its_solution(seed):
+    """A batch of every (s₀, s, a, s′), each weighted by its probability under the LP's μ."""
+    rng, n_states, n_actions, gamma = np.random.default_rng(seed), 5, 3, 0.9
+    transitions = rng.dirichlet(np.ones(n_states), (n_states, n_actions))
+    mdp = MDP(transitions, rng.normal(size=(n_states, n_actions)), gamma)
+    exact = solve_exact(mdp)
+    first, s, a, next_s = np.indices((n_states, *transitions.shape)).reshape(4, -1)
+    n = len(s)
+    steps = np.zeros(n, lagrangian.STEP)
+    steps["reward"], steps["discount"], steps["next_row"], steps["first_row"] = mdp.rewards[s, a], gamma, n + next_s, n + first
+    mu = n / n_states * exact.occupancy[s, a] * transitions[s, a, next_s]
+
+    def lagrangian_at(v):
+        values = np.append(v[s], v).astype(np.float32)
+        delta = lagrangian.residuals(steps, values, np.zeros(n), 0.0)[0]
+        initial_value, residual, d_values = lagrangian.linear_terms(steps, values, delta, mu, gamma, False)
+        return initial_value, residual, np.bincount(np.append(s, range(n_states)), d_values)
+
+    optimum = (exact.occupancy * mdp.rewards).sum()
+    initial_value, residual, gradient = lagrangian_at(exact.values)
+    assert (initial_value, residual) == pytest.approx((optimum, 0), abs=1e-5)
+    np.testing.assert_allclose(gradient, 0, atol=1e-7)  # μ satisfies the dual's constraints
+    assert sum(lagrangian_at(rng.normal(size=n_states))[:2]) == pytest.approx(optimum, abs=1e-5)

@@ -1,0 +1,74 @@
+"""With default settings, ``predict_values`` is the exact V^π of the policy that was learnt, in reward units."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch as th
+from toy_envs import values
+
+from sb3_primaldual import PrimalDualAC
+from sb3_primaldual.tabular import MDP
+
+
+class Finite(gym.Env):
+    """Plays ``mdp`` from state 0. A state is shown by its row of ``features``."""
+
+    def __init__(self, mdp, time_limit=np.inf, features=None):
+        self.mdp, self.time_limit = mdp, time_limit
+        self.features = np.float32(np.eye(mdp.n_states) if features is None else features)
+        self.cumulative = mdp.transitions.toarray().cumsum(axis=1)
+        self.observation_space = gym.spaces.Box(-np.inf, np.inf, self.features.shape[1:])
+        self.action_space = gym.spaces.Discrete(mdp.n_actions)
+        self.visits = []
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.state = self.time = 0
+        return self.features[0], {}
+
+    def step(self, action):
+        self.visits.append(self.state)
+        reward, self.time = self.mdp.rewards[self.state, action], self.time + 1
+        self.state = self.cumulative[self.state * self.mdp.n_actions + action].searchsorted(self.np_random.random(), "right")
+        ended = self.state == self.mdp.n_states
+        return self.features[0 if ended else self.state], reward, ended, self.time >= self.time_limit, {}
+
+
+def table(successors, rewards):
+    """``successors[s][a]`` lists the equally likely next states, and none ends the episode."""
+    transitions = np.zeros((len(successors), 2, len(successors)))
+    for s, a in np.ndindex(transitions.shape[:2]):
+        transitions[s, a, successors[s][a]] = 1 / max(len(successors[s][a]), 1)
+    return MDP(transitions, np.broadcast_to(rewards, transitions.shape[:2]), 0.99, terminations=1 - transitions.sum(axis=2))
+
+
+def chain(length):
+    return [[[s + 1]] * 2 for s in range(length - 1)] + [[[], []]]
+
+
+TASKS = {
+    "terminates": lambda: Finite(table(chain(5), [[30], [-10], [0], [20], [50]])),
+    "time limit only": lambda: Finite(table([[[(s + 1) % 3]] * 2 for s in range(3)], [[1], [2], [0]]), time_limit=20),
+    "500-step chain": lambda: Finite(table(chain(500), 1), features=np.arange(500)[:, None]),
+    "random transitions": lambda: Finite(
+        table([[[1, 2]] * 2, [[3]] * 2, [[4]] * 2, [[], []], [[], []]], [[0], [0], [0], [1], [0]])
+    ),
+    "the action picks the state": lambda: Finite(
+        table([[[1], [2]], [[3]] * 2, [[]] * 2, [[]] * 2], [[0, 0.9], [0, 0], [0.1, 0.1], [1, 1]])
+    ),
+}
+
+
+def value_error(task, seed):
+    """The largest error over the states of the last 5,000 steps, as a share of the largest value."""
+    env = TASKS[task]()
+    model = PrimalDualAC("MlpPolicy", env, seed=seed).learn()
+    with th.no_grad():
+        exact = env.mdp.evaluate(model.policy.get_distribution(th.as_tensor(env.features)).distribution.probs.numpy())
+    visited = np.unique(env.visits[-5000:])
+    return abs(values(model, env.features) - exact)[visited].max() / abs(exact[visited]).max()
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_values_are_true(task):
+    assert value_error(task, seed=0) < 0.05

@@ -1,0 +1,112 @@
+"""Small environments whose answers are known, and helpers that the tests of the algorithm share."""
+
+import gymnasium as gym
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.env_util import make_vec_env
+
+from sb3_primaldual import PrimalDualAC
+
+VECTOR = spaces.Box(-10, 10, (3,))
+IMAGE = spaces.Box(0, 255, (36, 36, 1), np.uint8)
+ACTION_SPACES = {
+    "Discrete": spaces.Discrete(3),
+    "Box": spaces.Box(np.float32([-1, 0]), np.float32([1, 5])),
+    "MultiDiscrete": spaces.MultiDiscrete([2, 3]),
+    "MultiBinary": spaces.MultiBinary(2),
+}
+TINY = {"n_steps": 8, "batch_size": 16, "sequence_length": 4, "seed": 0}
+
+
+class Noise(gym.Env):
+    """Random observations, rewards and episode ends. ``log`` lists what really happened."""
+
+    def __init__(self, observation_space=VECTOR, action_space=ACTION_SPACES["Discrete"], p_terminate=0.1, p_truncate=0.1):
+        self.observation_space, self.action_space = observation_space, action_space
+        self.p_terminate, self.p_truncate = p_terminate, p_truncate
+        self.log = []
+
+    def observe(self):
+        return self.observation_space.sample()
+
+    def reward(self):
+        return float(np.float32(self.np_random.normal()))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        if seed is not None:
+            self.observation_space.seed(seed)
+        self.state = self.first = self.observe()
+        self.time = 0
+        return self.state, {}
+
+    def step(self, action):
+        state, self.state, reward = self.state, self.observe(), self.reward()
+        terminated, truncated = map(bool, self.np_random.random(2) < (self.p_terminate, self.p_truncate))
+        self.log.append(
+            {"state": state, "action": np.copy(action), "reward": reward, "next": self.state, "first": self.first}
+            | {"time": self.time, "terminated": terminated, "truncated": truncated and not terminated}
+        )
+        self.time += 1
+        return self.state, reward, terminated, truncated, {}
+
+
+class Cue(gym.Env):
+    """Each observation shows one of two cues, and each cue has one right action, which pays 1. Episodes last 10 steps."""
+
+    def __init__(self, show=lambda cue: np.float32([cue, 1, 0]), observation_space=VECTOR, action_space=None):
+        self.show, self.observation_space = show, observation_space
+        self.action_space = action_space or spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        return self.draw(), {}
+
+    def draw(self):
+        self.cue = int(self.np_random.integers(2))
+        return self.show(self.cue)
+
+    def reward(self, action):
+        if isinstance(self.action_space, spaces.Box):  # a quarter or three quarters of the way up each range
+            share = (action - self.action_space.low) / (self.action_space.high - self.action_space.low)
+            return 1 - 2 * float(abs(share - 0.25 - 0.5 * self.cue).mean())
+        return float(np.mean(action == self.cue))
+
+    def step(self, action):
+        reward = self.reward(action)
+        self.time += 1
+        return self.draw(), reward, False, self.time == 10, {}
+
+
+def picture(cue):
+    image = np.zeros(IMAGE.shape, np.uint8)
+    image[8:28, 4 + 16 * cue : 16 + 16 * cue] = 255
+    return image
+
+
+def noise_envs(n_envs, **kwargs):
+    """A VecEnv of ``Noise``, and the envs inside it."""
+    env = make_vec_env(lambda: Noise(**kwargs), n_envs)
+    return env, [each.unwrapped for each in env.envs]
+
+
+def on_path(model, path):
+    """Any hook sends a model down the general path."""
+    if path == "general":
+        model.policy.action_net.register_forward_hook(lambda *_: None)
+    return model
+
+
+def tiny_model(env=None, policy="MlpPolicy", path="compiled", **kwargs):
+    return on_path(PrimalDualAC(policy, env or Noise(), **(TINY | kwargs)), path)
+
+
+def weights(model):
+    return th.nn.utils.parameters_to_vector(model.policy.parameters()).detach().clone()
+
+
+def values(model, observations):
+    with th.no_grad():
+        return model.policy.predict_values(model.policy.obs_to_tensor(observations)[0]).numpy().ravel()
