@@ -27,6 +27,8 @@ STEP = np.dtype(
     ],
     align=True,
 )
+# Capped at 1 like w, the weights would drive π away from all its past actions wherever V is too high.
+DUAL_WEIGHT_CAP = 3.0
 
 
 @kernel
@@ -110,8 +112,8 @@ def dual_term(
     gain = 0.0
     d_log_prob = np.empty(n)
     for t in range(n):
-        # w π/π_old, in one exponent so that a tiny w never meets an overflowing ratio
-        ratio = np.exp(log_prob[t] - max(old_log_prob[t], steps[t].behaviour_log_prob))
+        # min(cap, π_old/π_behaviour) π/π_old, in one exponent so that a tiny weight never meets an overflowing ratio
+        ratio = np.exp(log_prob[t] - max(old_log_prob[t] - np.log(DUAL_WEIGHT_CAP), steps[t].behaviour_log_prob))
         d_log_prob[t] = ratio * (delta_lambda[t] - centre) / spread / n
         gain += d_log_prob[t]  # an exponential is its own derivative
     return gain, d_log_prob

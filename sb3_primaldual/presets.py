@@ -6,11 +6,18 @@ from typing import Any
 import torch as th
 from torch import nn
 
-_UNNORMALIZED = {"normalize_advantage": False, "normalize_observation": False, "normalize_reward": False}
+_PLAIN = {
+    "normalize_advantage": False,
+    "normalize_observation": False,
+    "normalize_reward": False,
+    "rate_decay_steps": None,
+    "noise_decay_steps": None,
+}
 
 #: Cho and Wang's online method: one update on each transition.
+#: Read literally it has ``next_value_grad=1`` and ``discount_occupancy=False``, and stalls.
 PAPER: dict[str, Any] = {
-    **_UNNORMALIZED,
+    **_PLAIN,
     "learning_rate": 1e-5,
     "value_learning_rate": 1e-3,
     "gamma": 0.99,
@@ -22,8 +29,8 @@ PAPER: dict[str, Any] = {
     "gae_lambda": 0.0,
     "linear_coef": 1.0,
     "penalty_coef": 1.0,
-    "next_value_grad": 0.5,
-    "discount_occupancy": False,
+    "next_value_grad": 0.6,
+    "discount_occupancy": True,
     "kl_coef": 0.0,
     "ent_coef": 0.0,
     "max_grad_norm": math.inf,
@@ -35,13 +42,14 @@ TD_ACTOR_CRITIC: dict[str, Any] = {**PAPER, "linear_coef": 0.0, "next_value_grad
 
 #: SB3's default A2C (networks, optimiser, one update on each fresh rollout) with our loss.
 ON_POLICY: dict[str, Any] = {
-    **_UNNORMALIZED,
+    **_PLAIN,
     "learning_rate": 7e-4,
     "value_learning_rate": 7e-4,
     "gamma": 0.99,
     "n_steps": 5,
     "window_size": 1,  # one rollout is always kept
     "batch_size": None,
+    "sequence_length": 32,  # any that holds a rollout
     "gradient_steps": 1,
     "gae_lambda": 1.0,
     "kl_coef": 0.0,

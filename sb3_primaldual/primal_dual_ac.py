@@ -25,7 +25,9 @@ class PrimalDualAC(WindowedAlgorithm):
     :param learning_rate: The rate of π and of any features extractor that it shares with V. A number, or a function of
         the progress remaining (from 1 to 0).
     :param value_learning_rate: The rate of V, likewise.
-    :param n_steps: Steps of each env between calls of ``train()``. Unset, 64 over all envs.
+    :param rate_decay_steps: After t steps, a rate that is a number is divided by √(1 + t / ``rate_decay_steps``). None
+        keeps it constant. A schedule is always taken as it is.
+    :param n_steps: Steps of each env between calls of ``train()``. Unset, 32 over all envs.
     :param gamma: The discount.
     :param gae_lambda: λ of the residual δ^λ. 0 gives the paper's one-step δ.
     :param linear_coef: The weight of the linear terms, (1−γ) E[V(s₀)] + E[δ], in the loss of V.
@@ -37,7 +39,7 @@ class PrimalDualAC(WindowedAlgorithm):
     :param kl_coef: The weight of KL(π_old ‖ π), where π_old is the policy at the start of ``train()``.
     :param window_size: How many recent transitions to train on, over all envs; at least one rollout is kept. Unset,
         16,384, or as many as fit in 1 GiB.
-    :param gradient_steps: Updates in each ``train()``. Unset, one for every 8 new transitions.
+    :param gradient_steps: Updates in each ``train()``. Unset, one for every 4 new transitions.
     :param batch_size: Steps in a minibatch, rounded down to whole sequences. None is the whole window.
     :param sequence_length: Consecutive steps in each sequence of a minibatch: the furthest that δ^λ looks ahead.
     :param ent_coef: The weight of π's entropy.
@@ -46,6 +48,8 @@ class PrimalDualAC(WindowedAlgorithm):
     :param normalize_observation: Standardise observations, other than images and discrete ones, inside the policy.
     :param normalize_reward: Learn V in units of the running deviation of the return. ``predict_values`` is in reward
         units either way.
+    :param noise_decay_steps: The noise on continuous actions starts correlated in time, to explore further, and the
+        correlation falls by a factor of e in this many steps. None gives independent noise. gSDE replaces it.
     :param use_sde: Explore with generalised state-dependent exploration (gSDE).
     :param sde_sample_freq: Steps between draws of gSDE's noise. -1 is once a rollout, but at most every 16 steps.
     :param rollout_buffer_class: A subclass of ``WindowBuffer``.
@@ -63,33 +67,35 @@ class PrimalDualAC(WindowedAlgorithm):
         "CnnPolicy": CnnPolicy,
         "MultiInputPolicy": MultiInputPolicy,
     }
-    n_steps: Any = Derived(lambda model: max(1, 64 // model.n_envs))
-    gradient_steps: Any = Derived(lambda model: math.ceil(model.n_steps * model.n_envs / 8))
+    n_steps: Any = Derived(lambda model: max(1, 32 // model.n_envs))
+    gradient_steps: Any = Derived(lambda model: math.ceil(model.n_steps * model.n_envs / 4))
     window_size: Any = Derived(lambda model: max(1, min(16_384, 2**30 // observation_bytes(model.observation_space))))
 
     def __init__(
         self,
         policy: str | type[ActorCriticPolicy],
         env: GymEnv | str,
-        learning_rate: float | Schedule = 3e-4,
-        value_learning_rate: float | Schedule = 1e-3,
+        learning_rate: float | Schedule = 7e-4,
+        value_learning_rate: float | Schedule = 1.5e-3,
+        rate_decay_steps: int | None = 2000,
         n_steps: int | None = None,
         gamma: float = 0.99,
         gae_lambda: float = 0.9,
         linear_coef: float = 0.1,
         penalty_coef: float = 1.0,
-        next_value_grad: float = 0.3,
+        next_value_grad: float = 0.25,
         discount_occupancy: bool = True,
         kl_coef: float = 3.0,
         window_size: int | None = None,
         gradient_steps: int | None = None,
-        batch_size: int | None = 256,
-        sequence_length: int = 32,
-        ent_coef: float = 0.0,
+        batch_size: int | None = 128,
+        sequence_length: int = 16,
+        ent_coef: float = 0.02,
         max_grad_norm: float = 1.0,
         normalize_advantage: bool = True,
         normalize_observation: bool = True,
         normalize_reward: bool = True,
+        noise_decay_steps: int | None = 2000,
         use_sde: bool = False,
         sde_sample_freq: int = -1,
         rollout_buffer_class: type[WindowBuffer] | None = None,
@@ -127,6 +133,7 @@ class PrimalDualAC(WindowedAlgorithm):
             _init_setup_model=False,
         )
         self.value_learning_rate = value_learning_rate
+        self.rate_decay_steps = rate_decay_steps
         self.linear_coef = linear_coef
         self.penalty_coef = penalty_coef
         self.next_value_grad = next_value_grad
@@ -139,6 +146,7 @@ class PrimalDualAC(WindowedAlgorithm):
         self.normalize_advantage = normalize_advantage
         self.normalize_observation = normalize_observation
         self.normalize_reward = normalize_reward
+        self.noise_decay_steps = noise_decay_steps
         self._automatic_device = device == "auto"
         if _init_setup_model:
             self._setup_model()
@@ -192,9 +200,9 @@ class PrimalDualAC(WindowedAlgorithm):
 
     def learn(
         self: Self,
-        total_timesteps: int = 50_000,
+        total_timesteps: int = 100_000,
         callback: MaybeCallback = None,
-        log_interval: int = 32,
+        log_interval: int = 64,
         tb_log_name: str = "PrimalDualAC",
         reset_num_timesteps: bool = True,
         progress_bar: bool = False,

@@ -20,6 +20,7 @@ EQUIVALENTS = {
     "buffer_size": "window_size",
 }
 COUNTS = ("n_steps", "window_size", "gradient_steps", "sequence_length")
+OPTIONAL_COUNTS = ("batch_size", "rate_decay_steps", "noise_decay_steps")
 FRACTIONS = ("gamma", "gae_lambda", "next_value_grad")
 WEIGHTS = ("linear_coef", "penalty_coef", "kl_coef")
 RATES = ("learning_rate", "value_learning_rate")
@@ -65,7 +66,7 @@ def checked_rate(name: str, rate: Any) -> float:
 
 
 def check_settings(model: Any) -> None:
-    for name in (*COUNTS, *(["batch_size"] if model.batch_size is not None else [])):
+    for name in (*COUNTS, *(name for name in OPTIONAL_COUNTS if getattr(model, name) is not None)):
         _check(name, getattr(model, name), Integral, 1, math.inf, "a whole number of at least 1")
     for name in FRACTIONS:
         _check(name, getattr(model, name), Real, 0, 1, "a number from 0 to 1")

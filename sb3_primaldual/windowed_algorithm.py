@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch as th
+from gymnasium import spaces
 from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.policies import ActorCriticPolicy
@@ -21,6 +22,7 @@ from sb3_primaldual import archive, settings
 from sb3_primaldual.autograd import AutogradNetworks, split_parameters
 from sb3_primaldual.buffers import WindowBuffer
 from sb3_primaldual.compiled.networks import CompiledNetworks
+from sb3_primaldual.noise import FadingNoise
 from sb3_primaldual.policies import ScaledPolicy, with_scales
 from sb3_primaldual.resets import ResetWatch
 from sb3_primaldual.vec_normalize import OuterScales
@@ -37,6 +39,8 @@ class WindowedAlgorithm(OnPolicyAlgorithm):
     policy: ScaledPolicy
     rollout_buffer: WindowBuffer
     value_learning_rate: float | Schedule
+    rate_decay_steps: int | None
+    noise_decay_steps: int | None
     window_size: int
     normalize_observation: bool
     normalize_reward: bool
@@ -93,6 +97,8 @@ class WindowedAlgorithm(OnPolicyAlgorithm):
             float_keys=tuple(self._outer_scales.shapes),
             **self.rollout_buffer_kwargs,
         )
+        gaussian = isinstance(self.action_space, spaces.Box) and not self.use_sde
+        self._noise = FadingNoise(self.n_envs, self.rollout_buffer.action_dim) if gaussian else None
         self._resets = ResetWatch(self.env)
         self._discounted_sums = np.zeros(self.n_envs)
         self._window_obs: Any = None  # the observation that the window will store the next step from
@@ -135,7 +141,7 @@ class WindowedAlgorithm(OnPolicyAlgorithm):
     @th.no_grad()
     def _reset_noise(self) -> None:
         self.policy.reset_noise(self.n_envs)
-        self._noise_age = 0
+        self._sde_age = 0
 
     def collect_rollouts(self, env: VecEnv, callback: BaseCallback, rollout_buffer: Any, n_rollout_steps: int) -> bool:
         """Add ``n_rollout_steps`` true transitions of each env to the window. Return False if a callback stopped training."""
@@ -150,10 +156,11 @@ class WindowedAlgorithm(OnPolicyAlgorithm):
             if observed or n_steps == 0:
                 self._follow_resets(env)
             if self.use_sde:
-                if self._noise_age >= sde_period or len(self.policy.action_dist.exploration_matrices) != env.num_envs:  # type: ignore[attr-defined]
+                if self._sde_age >= sde_period or len(self.policy.action_dist.exploration_matrices) != env.num_envs:  # type: ignore[attr-defined]
                     self._reset_noise()
-                self._noise_age += 1
-            actions, clipped_actions, behaviour_log_probs, values = networks.act(self._last_obs, observed)
+                self._sde_age += 1
+            noise = None if self._noise is None else self._noise.draw(self._n_collected, self.noise_decay_steps)
+            actions, clipped_actions, behaviour_log_probs, values = networks.act(self._last_obs, noise, observed)
             if observed:
                 obs_tensor = obs_as_tensor(self._last_obs, self.device)  # type: ignore[arg-type]
                 log_probs = th.from_numpy(behaviour_log_probs).to(self.device)
@@ -223,6 +230,8 @@ class WindowedAlgorithm(OnPolicyAlgorithm):
             ("value_learning_rate", self.policy.value_optimizer, self.value_lr_schedule),
         ):
             rate = settings.checked_rate(name, float(schedule(progress)))
+            if self.rate_decay_steps and not callable(getattr(self, name)):
+                rate /= math.sqrt(1 + self._n_collected / self.rate_decay_steps)
             self.logger.record(f"train/{name}", rate)
             for group in optimizer.param_groups:
                 group["lr"] = rate
@@ -231,7 +240,7 @@ class WindowedAlgorithm(OnPolicyAlgorithm):
         return ["policy", "policy.optimizer", "policy.value_optimizer"], []
 
     def _excluded_save_params(self) -> list[str]:
-        with_window = ["_outer_scales", "_resets", "_discounted_sums", "_window_obs"]
+        with_window = ["_outer_scales", "_noise", "_resets", "_discounted_sums", "_window_obs"]
         with_policy = ["_shared_parameters", "_path", "_automatic_device", "lr_schedule", "value_lr_schedule"]
         return [*super()._excluded_save_params(), *with_window, *with_policy]
 

@@ -298,3 +298,28 @@ def test_an_exported_policy_includes_the_normalisation(export, monkeypatch):
 def test_a_bad_setting_is_refused_with_its_cause(arguments, message):
     with pytest.raises(ValueError, match=message):
         tiny_model(**arguments)
+
+
+@pytest.mark.parametrize(("decay", "factor"), [(8, 0.5), (None, 1)])
+def test_a_rate_that_is_a_number_decays_with_the_models_age(decay, factor):
+    model = tiny_model(learning_rate=1e-3, value_learning_rate=lambda _: 4e-3, rate_decay_steps=decay).learn(16).learn(8)
+    rates = [each.param_groups[0]["lr"] for each in (model.policy.optimizer, model.policy.value_optimizer)]
+    assert rates == pytest.approx([1e-3 * factor, 4e-3])  # √(1 + 24 / 8) = 2
+
+
+@pytest.mark.parametrize(("decay", "correlation"), [(10**9, 0.97), (1, 0), (None, 0)])
+def test_early_noise_is_correlated_and_has_the_policys_distribution(path, decay, correlation):
+    env, _ = noise_envs(200, action_space=BOX)
+    model = tiny_model(
+        env, path=path, learning_rate=0.0, gradient_steps=1, noise_decay_steps=decay, normalize_observation=False
+    )
+    window = model.learn(1).rollout_buffer
+    actions, states = window.actions[:8], window.observations[:8]
+    with th.no_grad():
+        gaussian = model.policy.get_distribution(th.as_tensor(states).flatten(0, 1)).distribution
+    noise = (actions - gaussian.mean.numpy().reshape(actions.shape)) / gaussian.stddev[0].numpy()
+    assert noise.std() == pytest.approx(1, abs=0.1)
+    assert np.corrcoef(noise[1:].ravel(), noise[:-1].ravel())[0, 1] == pytest.approx(correlation, abs=0.06)
+    np.testing.assert_allclose(
+        window.log_probs[:8].ravel(), gaussian.log_prob(th.as_tensor(actions).flatten(0, 1)).sum(dim=1), atol=1e-4
+    )

@@ -57,7 +57,7 @@ def written_out_loss(model, policy, old_policy, logs):
     advantage = delta_lambda.detach()
     if model.normalize_advantage:
         advantage = (advantage - advantage.mean()) / advantage.std(correction=0)
-    gain = (w * (log_prob - old_log_prob).exp() * advantage).mean()
+    gain = ((old_log_prob - behaviour).exp().clamp(max=3) * (log_prob - old_log_prob).exp() * advantage).mean()
     parts = [each.distribution if isinstance(each.distribution, list) else [each.distribution] for each in (old, new)]
     kl = sum(th.distributions.kl_divergence(*pair).sum() for pair in zip(*parts, strict=True)) / w.numel()
     primal = model.linear_coef * linear + model.penalty_coef * penalty
@@ -113,8 +113,8 @@ def test_one_online_update_by_hand(preset, p_terminate):
     x, next_x = np.append(step["state"], 1), np.append(step["next"], 1) * (1 - p_terminate)
     delta = step["reward"] + 0.99 * theta @ next_x - theta @ x
     d_theta = -2 * delta * x
-    if preset == "PAPER":  # the first state is s₀ too
-        d_theta += 2 * delta * settings["next_value_grad"] * 0.99 * next_x + (1 - 0.99) * x + (0.99 * next_x - x)
+    if preset == "PAPER":  # at t = 0 the linear terms are V(s) + δ
+        d_theta += 2 * delta * settings["next_value_grad"] * 0.99 * next_x + x + (0.99 * next_x - x)
     pi = np.exp(w @ x) / np.exp(w @ x).sum()
     d_log_pi = np.outer(np.eye(3)[step["action"]] - pi, x)
     np.testing.assert_allclose(read(model.policy.value_net)[0], theta - 1e-3 * d_theta, atol=1e-6)

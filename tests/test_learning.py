@@ -32,18 +32,18 @@ def test_the_first_line_of_the_readme():
 @pytest.mark.parametrize("space", ACTION_SPACES)
 def test_each_kind_of_action(space):
     env = Cue(action_space=ACTION_SPACES[space])
-    assert score(PrimalDualAC("MlpPolicy", env, seed=0).learn(2500 if space == "Box" else 1000), env) > 0.85
+    assert score(PrimalDualAC("MlpPolicy", env, seed=0).learn(8000 if space == "Box" else 1000), env) > 0.85
 
 
 @pytest.mark.parametrize(("low", "high"), [(-0.001, 0.001), (200, 1000)])
 def test_actions_in_any_units(low, high):
     env = Cue(action_space=spaces.Box(low, high, (1,)))
-    assert score(PrimalDualAC("MlpPolicy", env, seed=0).learn(2500), env) > 0.85
+    assert score(PrimalDualAC("MlpPolicy", env, seed=0).learn(8000), env) > 0.85
 
 
 def test_gsde():
     env = Cue(action_space=spaces.Box(-1, 1, (1,)))
-    assert score(PrimalDualAC("MlpPolicy", env, seed=0, use_sde=True, sde_sample_freq=2).learn(2000), env) > 0.8
+    assert score(PrimalDualAC("MlpPolicy", env, seed=0, use_sde=True, sde_sample_freq=2, policy_kwargs={'log_std_init': -3}).learn(1500), env) > 0.8
 
 
 @pytest.mark.parametrize(

@@ -64,7 +64,7 @@ def test_compiled_acting_follows_the_policys_distribution(space):
     assert model.predict(OBSERVATIONS[0])[0] in ACTION_SPACES[space]
 
     same = OBSERVATIONS[:1].repeat(20_000, axis=0)
-    actions, _, log_probs, values = model._actor().act(same, with_values=True)
+    actions, _, log_probs, values = model._actor().act(same, None, with_values=True)
     with th.no_grad():
         expected_values, expected_log_probs, _ = model.policy.evaluate_actions(th.as_tensor(same), th.as_tensor(actions))
         expected_actions = model.policy(th.as_tensor(same))[0].numpy()

@@ -43,7 +43,7 @@ def test_the_other_arms(tmp_path):
     runs = load_runs(tmp_path)
     hyperparams = {run.label: run.settings["hyperparams"] for run in runs}
     assert hyperparams["no penalty"] == hyperparams["primal-dual"] | {"penalty_coef": 0}
-    assert hyperparams["literal"] == hyperparams["primal-dual"] | {"next_value_grad": 1}
+    assert hyperparams["literal"] == hyperparams["primal-dual"] | {"next_value_grad": 1, "discount_occupancy": False}
     assert hyperparams["TD actor-critic, policy 2e-05, value 0.001"] == hyperparams["TD actor-critic"] | {
         "learning_rate": 2e-5
     }

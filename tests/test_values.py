@@ -62,7 +62,7 @@ TASKS = {
 def value_error(task, seed):
     """The largest error over the states of the last 5,000 steps, as a share of the largest value."""
     env = TASKS[task]()
-    model = PrimalDualAC("MlpPolicy", env, seed=seed).learn()
+    model = PrimalDualAC("MlpPolicy", env, seed=seed).learn(100_000 if "chain" in task else 30_000)
     with th.no_grad():
         exact = env.mdp.evaluate(model.policy.get_distribution(th.as_tensor(env.features)).distribution.probs.numpy())
     visited = np.unique(env.visits[-5000:])

@@ -1,5 +1,6 @@
 """Categorical and Gaussian action distributions: sampling, log-probability, KL and entropy, and their derivatives."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -157,15 +158,16 @@ def _backward_gaussian(
 class _Noise:
     """Draws from torch's generator, as the policy itself does, into memory that a kernel can read."""
 
-    def __init__(self, width: int) -> None:
-        self.width = width
-        self.array = np.empty((0, width), np.float32)
+    def __init__(self, width: int, fill: Callable[[th.Tensor], th.Tensor]) -> None:
+        self.array, self.fill = np.empty((0, width), np.float32), fill
 
-    def tensor(self, n_rows: int) -> th.Tensor:
+    def draw(self, n_rows: int, deterministic: bool) -> np.ndarray:
         if len(self.array) != n_rows:
-            self.array = np.zeros((n_rows, self.width), np.float32)
-            self._tensor = th.from_numpy(self.array)
-        return self._tensor
+            self.array = np.zeros((n_rows, self.array.shape[1]), np.float32)
+            self.tensor = th.from_numpy(self.array)
+        if not deterministic:
+            self.fill(self.tensor)
+        return self.array
 
 
 class Categorical:
@@ -173,14 +175,12 @@ class Categorical:
 
     def __init__(self, space: spaces.Discrete | spaces.MultiDiscrete) -> None:
         self.edges = np.cumsum([0, *([space.n] if isinstance(space, spaces.Discrete) else space.nvec)], dtype=np.int64)
-        self.noise = _Noise(len(self.edges) - 1)
+        self.noise = _Noise(len(self.edges) - 1, th.Tensor.uniform_)
 
-    def sample(self, outputs: np.ndarray, deterministic: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def sample(self, outputs: np.ndarray, deterministic: bool, noise: np.ndarray | None) -> tuple[np.ndarray, ...]:
         """Return the actions, the actions for the environment and their log-probabilities."""
-        noise = self.noise.tensor(len(outputs))
-        if not deterministic:
-            noise.uniform_()
-        actions, log_prob, finite = _sample_categorical(outputs, self.edges, self.noise.array, deterministic)
+        noise = self.noise.draw(len(outputs), deterministic) if noise is None else noise
+        actions, log_prob, finite = _sample_categorical(outputs, self.edges, noise, deterministic)
         if not finite:
             raise DivergenceError("the policy's output")
         return actions, actions, log_prob
@@ -203,16 +203,12 @@ class Gaussian:
     ) -> None:
         self.bounds = np.stack([space.low.ravel(), space.high.ravel()]).astype(np.result_type(space.dtype, np.float32))
         self.centre, self.radius, self.log_std, self.d_log_std = centre, radius, log_std, d_log_std
-        self.noise = _Noise(len(log_std))
+        self.noise = _Noise(len(log_std), th.Tensor.normal_)
 
-    def sample(self, outputs: np.ndarray, deterministic: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        noise = self.noise.tensor(len(outputs))
-        if not deterministic:
-            noise.normal_()
+    def sample(self, outputs: np.ndarray, deterministic: bool, noise: np.ndarray | None) -> tuple[np.ndarray, ...]:
+        noise = self.noise.draw(len(outputs), deterministic) if noise is None else noise
         _affine(outputs, self.radius, self.centre)
-        actions, clipped, log_prob, finite = _sample_gaussian(
-            outputs, self.log_std, self.noise.array, deterministic, self.bounds
-        )
+        actions, clipped, log_prob, finite = _sample_gaussian(outputs, self.log_std, noise, deterministic, self.bounds)
         if not finite:
             raise DivergenceError("the policy's output")
         return actions, clipped, log_prob

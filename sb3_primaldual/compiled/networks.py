@@ -103,14 +103,16 @@ class CompiledNetworks:
         ):
             return None
         try:
-            actions = self.distribution.sample(self.actor.forward(self._features(observation)), bool(deterministic))[1]
+            actions = self.distribution.sample(self.actor.forward(self._features(observation)), bool(deterministic), None)[1]
         except DivergenceError:  # more likely a NaN observation
             return None
         return actions.reshape(self.action_shape if single else (-1, *self.action_shape))
 
-    def act(self, observations: Any, with_values: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray, th.Tensor | None]:
+    def act(
+        self, observations: Any, noise: np.ndarray | None, with_values: bool
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray, th.Tensor | None]:
         features = self._features(observations)
-        actions, clipped, log_probs = self.distribution.sample(self.actor.forward(features), False)
+        actions, clipped, log_probs = self.distribution.sample(self.actor.forward(features), False, noise)
         values = th.from_numpy(self.critic.forward(features) * self.value_unit) if with_values else None
         shape = (len(features), *self.action_shape)
         return actions.reshape(shape), clipped.reshape(shape), log_probs, values

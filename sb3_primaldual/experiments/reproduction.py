@@ -30,7 +30,7 @@ MAIN_ARMS = (PRIMAL_DUAL, TD)
 # Each with the most trials that it gets.
 EXTRA_ARMS = {
     "no-penalty": (replace(PRIMAL_DUAL, label="no penalty", hyperparams={"penalty_coef": 0}), 20),
-    "literal": (replace(PRIMAL_DUAL, label="literal", hyperparams={"next_value_grad": 1}), 20),
+    "literal": (replace(PRIMAL_DUAL, label="literal", hyperparams={"next_value_grad": 1, "discount_occupancy": False}), 20),
     "a2c": (Arm("A2C at the paper's shape", "a2c", HYPERPARAMS_FOLDER / "a2c_paper.py"), 5),
     "defaults": (Arm("our defaults"), 100),
 }

@@ -1,4 +1,4 @@
-"""Print the tables of docs/tabular.md and redraw its figure, in about 6 minutes of one core.
+"""Print the tables of docs/tabular.md and redraw its figure, in about 4 minutes of one core.
 
 OMP_NUM_THREADS=1 python tests/benchmarks/tabular.py [quality] [terms] [figure] [speed]
 """
@@ -12,6 +12,7 @@ from pathlib import Path
 import gymnasium
 import numba
 import numpy as np
+from markdown_tables import print_header, print_row
 from matplotlib.figure import Figure
 from scipy import sparse
 
@@ -119,16 +120,6 @@ def closed(gaps: np.ndarray) -> str:
     return f"{100 * (1 - gaps.mean()):.2f} ({100 * (1 - gaps.max()):.2f})"
 
 
-def print_row(*cells: object) -> None:
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
-
-
-def print_header(*cells: str) -> None:
-    print()
-    print_row(*cells)
-    print_row(*["---"] * len(cells))
-
-
 def quality() -> None:
     print_header("MDP", "γ", "`solve`", "Q-learning", '`method="theory"`', "Largest loss", "Its bound")
     for gamma in (0.9, 0.99):
@@ -167,7 +158,7 @@ def terms() -> None:
 
 
 def figure() -> None:
-    floor, budgets = 1e-6, [10**4, 3 * 10**4, 10**5, 3 * 10**5, 10**6, 3 * 10**6, 10**7, 10**8]
+    floor, budgets = 1e-6, [10**4, 3 * 10**4, 10**5, 3 * 10**5, 10**6, 3 * 10**6, 10**7, 3 * 10**7]
     curves = {"penalised": ("solve", "o-"), "q-learning": ("Q-learning", "s--"), "theory": ('method="theory"', "^:")}
     canvas = Figure(figsize=(10, 3.6), layout="constrained")
     panels = canvas.subplots(1, 3, sharey=True)

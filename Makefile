@@ -1,0 +1,33 @@
+PYTHON ?= python3
+VENV ?= .venv
+# More requirements for pip, such as a pinned build of torch.
+PINS ?=
+BIN = $(VENV)/bin
+
+.PHONY: train test lint docs bench
+
+train: $(VENV)/installed
+	$(BIN)/python -m rl_zoo3.train --algo primaldual
+
+test: $(VENV)/installed-test
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
+
+lint: $(VENV)/installed-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+docs: $(VENV)/installed-docs
+	$(BIN)/sphinx-build -W --keep-going -q docs docs/_build
+
+bench: $(VENV)/installed-bench
+	$(BIN)/python tests/benchmarks/speed.py
+
+$(VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet $(PINS) --editable .
+	touch $@
+
+$(VENV)/installed-%: $(VENV)/installed
+	$(BIN)/pip install --quiet $(PINS) --editable ".[$*]"
+	touch $@
