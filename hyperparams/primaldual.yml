@@ -10,6 +10,9 @@ atari:
   frame_stack: 4
   n_envs: 8
   policy: CnnPolicy
+  # A run this long would end at a seventieth of its rates.
+  learning_rate: lin_2.5e-4
+  value_learning_rate: lin_2.5e-4
   n_timesteps: !!float 1e7
 
 # Classic control

@@ -7,11 +7,10 @@ import time
 from functools import partial
 
 import experiment_tasks  # noqa: F401
-import pandas as pd
 import pytest
 import torch as th
 import yaml
-from experiment_helpers import made_up_run
+from experiment_helpers import TESTS, made_up_run
 from stable_baselines3 import A2C
 
 from sb3_primaldual import MlpPolicy, PrimalDualAC, presets
@@ -243,12 +242,9 @@ def test_a_damaged_or_newer_run_is_named(tmp_path):
         load_runs(tmp_path)
 
 
-def test_a_thousand_runs_are_summarised_in_half_a_minute(tmp_path):
-    arms = [Arm(algo, algo) for algo in ("primaldual", "a2c", "ppo", "trpo")]
-    for job in plan([TASK, "CartPole-v1"], arms, seeds=125):
-        episodes = [(100 * k, k / 10, k + job.seed, 100) for k in range(1, 501)]
-        save_run(tmp_path, job, Outcome(steps=50_000, cpu_seconds=50, episodes=episodes))
-    started = time.process_time()
-    summary = summarise(tmp_path, tmp_path)
-    assert time.process_time() - started < 30
-    assert summary["runs"].sum() == len(pd.read_csv(tmp_path / "runs.csv")) == 1000
+def test_a_result_folder_of_format_1_opens_whole(tmp_path):
+    stored = TESTS / "stored/results_format_1"
+    (run,) = load_runs(stored)
+    assert (run.label, run.env, run.seed, run.steps, run.status) == ("primaldual", "CartPole-v1", 0, 128, "finished")
+    assert list(run.episodes["return"]) == [19, 21, 17, 15, 24]
+    assert list(summarise(stored, tmp_path, thresholds={"CartPole-v1": 20})["steps_to_threshold"]) == [40]

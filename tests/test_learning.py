@@ -43,7 +43,15 @@ def test_actions_in_any_units(low, high):
 
 def test_gsde():
     env = Cue(action_space=spaces.Box(-1, 1, (1,)))
-    assert score(PrimalDualAC("MlpPolicy", env, seed=0, use_sde=True, sde_sample_freq=2, policy_kwargs={'log_std_init': -3}).learn(1500), env) > 0.8
+    assert (
+        score(
+            PrimalDualAC("MlpPolicy", env, seed=0, use_sde=True, sde_sample_freq=2, policy_kwargs={"log_std_init": -3}).learn(
+                1500
+            ),
+            env,
+        )
+        > 0.8
+    )
 
 
 @pytest.mark.parametrize(

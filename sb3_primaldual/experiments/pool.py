@@ -73,7 +73,7 @@ def _on_cluster(jobs: Sequence[Job], address: str) -> Results:
     try:
         from distributed import Client, as_completed
     except ImportError as error:
-        raise ImportError("--cluster needs Dask: pip install 'sb3-primaldual[cluster]'") from error
+        raise ImportError("--cluster needs Dask: pip install 'dask[distributed]'") from error
 
     with Client(address, set_as_default=False) as client:
         pending = {client.submit(partial(train, job), pure=False): job for job in jobs}

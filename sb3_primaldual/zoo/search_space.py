@@ -8,14 +8,14 @@ if TYPE_CHECKING:
 
 def sample_params(trial: "optuna.Trial", n_actions: int, n_envs: int, additional_args: dict[str, Any]) -> dict[str, Any]:
     """Draw one trial's constructor arguments. The signature is the Zoo's."""
-    trial.suggest_float("learning_rate", 3e-5, 3e-3, log=True)
+    trial.suggest_float("learning_rate", 1e-4, 3e-3, log=True)
     trial.suggest_float("value_learning_rate", 1e-4, 1e-2, log=True)
     trial.suggest_float("one_minus_gamma", 1e-3, 0.1, log=True)
     trial.suggest_float("one_minus_gae_lambda", 0.01, 0.3, log=True)
     trial.suggest_float("linear_coef", 0.01, 1.0, log=True)
     trial.suggest_float("next_value_grad", 0.0, 1.0)
     trial.suggest_float("kl_coef", 0.3, 30.0, log=True)
-    trial.suggest_float("ent_coef", 1e-5, 0.05, log=True)
+    trial.suggest_float("ent_coef", 1e-4, 0.1, log=True)
     trial.suggest_categorical("window_size", [4096, 16384, 65536])
     hyperparams = convert_params(trial.params)
     for name in ("gamma", "gae_lambda"):

@@ -13,6 +13,7 @@ import tempfile
 import time
 import warnings
 from functools import partial
+from pathlib import Path
 
 # Before the libraries read them. JAX has no setting for its threads, so the process keeps to one core.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -121,7 +122,7 @@ def paths():
         steps = 128 if "1024" in name else 1024
         show(f"`learn`, {name}", "the general path", *race(learning(ours, steps), learning(general(other), steps), rounds=3))
 
-    # The Zoo cannot add a hook, so an option of Adam that changes nothing much stands in for one.
+    # The Zoo cannot add a hook, but a trace of weight decay rules out the compiled path too.
     decay = "policy_kwargs:dict(optimizer_kwargs=dict(eps=1e-5, weight_decay=1e-12))"
     train = [sys.executable, "-m", "rl_zoo3.train", "--algo", "primaldual", "-n", "10240", "--log-interval", "-1"]
     with tempfile.TemporaryDirectory() as folder:
@@ -202,9 +203,23 @@ print(*(f"{clock[i + 1] - clock[i]:.2f}" for i in (0, 2, 4)))
             print_row(name, *printed.split())
 
 
+def summary():
+    from sb3_primaldual.experiments import Arm, plan, store, summarise
+
+    with tempfile.TemporaryDirectory() as folder:
+        for job in plan.plan(
+            ["CartPole-v1", "Acrobot-v1"], [Arm(algo, algo) for algo in ("primaldual", "a2c", "ppo", "trpo")], seeds=125
+        ):
+            episodes = [(100 * k, k / 10, k + job.seed, 100) for k in range(1, 501)]
+            store.save_run(Path(folder), job, store.Outcome(steps=50_000, cpu_seconds=50, episodes=episodes))
+        start = time.process_time()
+        summarise(folder, folder)
+    print(f"\nSummarising 1,000 runs of 500 episodes takes {time.process_time() - start:.1f} s.")
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    parts = {part.__name__: part for part in (peers, paths, other_policies, limits, growth, start_up)}
+    parts = {part.__name__: part for part in (peers, paths, other_policies, limits, growth, start_up, summary)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
     for part in [parts[name] for name in parser.parse_args().parts]:

@@ -1,0 +1,11 @@
+!!python/object/apply:collections.OrderedDict
+- - - algo
+    - primaldual
+  - - env
+    - CartPole-v1
+  - - env_kwargs
+    - null
+  - - gym_packages
+    - []
+  - - seed
+    - 0

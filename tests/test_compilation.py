@@ -1,0 +1,47 @@
+"""Kernels: their cache, the NaNs that fast arithmetic could hide, and Ctrl-C."""
+
+import _thread
+import importlib
+import threading
+
+import numba
+import numpy as np
+import pytest
+from torch import nn
+from toy_envs import tiny_model
+
+from sb3_primaldual import DivergenceError
+
+
+@pytest.mark.parametrize("writable", [True, False])
+def test_a_kernel_is_cached_where_it_can_be_and_runs_anyway(tmp_path, monkeypatch, writable):
+    (tmp_path / f"doubles_{writable}.py").write_text(
+        "from sb3_primaldual.jit import kernel\n@kernel\ndef double(x): return 2 * x\n"
+    )
+    if not writable:  # a file in the way stops even root
+        (tmp_path / "__pycache__").touch()
+    for variable in ("HOME", "XDG_CACHE_HOME"):
+        monkeypatch.setenv(variable, str(tmp_path / "__pycache__"))
+    monkeypatch.setattr(numba.config, "CACHE_DIR", "")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert importlib.import_module(f"doubles_{writable}").double(21) == 42
+    assert bool(list(tmp_path.rglob("*.nbi"))) == writable
+
+
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.Tanh])
+@pytest.mark.parametrize("side", ["policy_net", "value_net"])
+def test_a_nan_weight_does_not_train_on_silently(path, side, activation):
+    model = tiny_model(path=path, policy_kwargs={"activation_fn": activation}).learn(8)
+    getattr(model.policy.mlp_extractor, side)[0].weight.data[3, 1] = np.nan
+    with pytest.raises(DivergenceError):
+        model.learn(8)
+
+
+def test_ctrl_c_stops_an_endless_run_that_can_then_go_on(tmp_path):
+    model = tiny_model().learn(8)
+    with pytest.raises(KeyboardInterrupt):
+        threading.Timer(0.1, _thread.interrupt_main).start()
+        model.learn(10**12)
+    model.save(tmp_path / "model")
+    updates = model._n_updates
+    assert model.learn(16, reset_num_timesteps=False)._n_updates > updates
