@@ -54,8 +54,8 @@ def build_parser() -> argparse.ArgumentParser:
     add("--trials", type=int, metavar="N", help="of each main arm, and the most of any other (default: %(default)s)")
     add("--also", nargs="+", choices=EXTRAS, help="more arms")
     add("--episodes", type=count, metavar="N", help="the most in a trial (default: %(default)s)")
-    add("--policy-rates", type=float, nargs="+", metavar="RATE", help="for the grid (default: 0.3, 1 and 3 times the paper's)")
-    add("--value-rates", type=float, nargs="+", metavar="RATE", help="for the grid, likewise")
+    add("--policy-rates", type=float, nargs="+", metavar="RATE", help="for the grid (default: 1, 3 and 10 times the paper's)")
+    add("--value-rates", type=float, nargs="+", metavar="RATE", help="for the grid (default: 0.3, 1 and 3 times the paper's)")
     command.set_defaults(run=reproduce, **default_arguments(reproduce))
     return parser
 

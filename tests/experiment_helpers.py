@@ -16,7 +16,7 @@ TESTS = Path(__file__).parent
 
 def child_environment(**variables):
     quiet = {"OMP_NUM_THREADS": "1", "MPLBACKEND": "Agg", "SDL_VIDEODRIVER": "dummy", "SDL_AUDIODRIVER": "dummy"}
-    return os.environ | quiet | {"PYTHONPATH": str(TESTS)} | variables
+    return os.environ | quiet | {"PYTHONPATH": str(TESTS), "PYTHONWARNINGS": ""} | variables
 
 
 def python(*arguments, cwd, status=0):

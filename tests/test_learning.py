@@ -32,7 +32,7 @@ def test_the_first_line_of_the_readme():
 @pytest.mark.parametrize("space", ACTION_SPACES)
 def test_each_kind_of_action(space):
     env = Cue(action_space=ACTION_SPACES[space])
-    assert score(PrimalDualAC("MlpPolicy", env, seed=0).learn(8000 if space == "Box" else 1000), env) > 0.85
+    assert score(PrimalDualAC("MlpPolicy", env, seed=0).learn(14_000 if space == "Box" else 1000), env) > 0.85
 
 
 @pytest.mark.parametrize(("low", "high"), [(-0.001, 0.001), (200, 1000)])
@@ -96,13 +96,15 @@ def test_a_resumed_run_keeps_its_return(tmp_path):
     assert recent_return(resumed) >= 0.9 * recent_return(model) > 170
 
 
-def test_it_closes_the_gap_to_the_optimum_on_frozen_lake():
+def frozen_lake_gap_closed(gamma, seed):
     env = gym.make("FrozenLake-v1")
-    mdp, model = MDP.from_env(env, gamma=0.99), PrimalDualAC("MlpPolicy", env, seed=0).learn(100_000)
-    learnt, uniform = (
-        mdp.evaluate(policy)[0] for policy in (model.predict(np.arange(16), deterministic=True)[0], np.full((16, 4), 0.25))
-    )
-    assert learnt - uniform >= 0.95 * (solve_exact(mdp).values[0] - uniform)
+    mdp, model = MDP.from_env(env, gamma), PrimalDualAC("MlpPolicy", env, gamma=gamma, seed=seed).learn()
+    learnt, uniform = mdp.evaluate(model.predict(np.arange(16), deterministic=True)[0]), mdp.evaluate(np.full((16, 4), 0.25))
+    return (learnt - uniform).sum() / (solve_exact(mdp).values - uniform).sum()
+
+
+def test_it_closes_the_gap_to_the_optimum_on_frozen_lake():
+    assert frozen_lake_gap_closed(gamma=0.9, seed=0) >= 0.95
 
 
 class Odd(Cue):

@@ -23,7 +23,7 @@ def zoo(command, cwd, flags):
 def trained(tmp_path_factory):
     """A working folder after one run on the Zoo's default task, with checkpoints and evaluation."""
     folder = tmp_path_factory.mktemp("zoo")
-    flags = "-n 640 --save-freq 320 --eval-freq 320 --eval-episodes 1"
+    flags = "-n 640 --save-freq 320 --eval-freq 320 --eval-episodes 2"
     python(*TRAIN, *flags.split(), "-params", "value_learning_rate:'lin_2e-3'", "kl_coef:2", cwd=folder)
     return folder
 

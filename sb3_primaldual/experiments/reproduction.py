@@ -36,9 +36,10 @@ EXTRA_ARMS = {
 }
 EXTRAS = (*EXTRA_ARMS, "rates")
 
-GRID_FACTORS = (0.3, 1, 3)
+POLICY_RATE_FACTORS = (1, 3, 10)
+VALUE_RATE_FACTORS = (0.3, 1, 3)
 GRID_TRIALS = 3
-BEST_RATES_TRIALS = 20
+BEST_RATES_TRIALS = 10
 # The best cell is the luckiest too, so it is chosen on seeds that are not reported.
 GRID_SEED_OFFSET = 100_000
 
@@ -60,7 +61,7 @@ def reproduce(
     :param trials: Trials of each main arm, and the most of any other.
     :param also: More arms, out of ``EXTRAS``. Their trials stop once solved.
     :param episodes: The most episodes in a trial.
-    :param policy_rates: The columns of the ``rates`` grid. By default the paper's rate times ``GRID_FACTORS``.
+    :param policy_rates: The columns of the ``rates`` grid. By default the paper's rate times ``POLICY_RATE_FACTORS``.
     :param value_rates: Its rows, likewise.
     """
     if unknown := set(also) - set(EXTRAS):
@@ -137,8 +138,8 @@ def best_cells(cells: pd.DataFrame) -> pd.DataFrame:
 
 
 def _rate_grid(policy_rates: Sequence[float] | None, value_rates: Sequence[float] | None) -> pd.DataFrame:
-    policy_rates = policy_rates or [presets.PAPER["learning_rate"] * factor for factor in GRID_FACTORS]
-    value_rates = value_rates or [presets.PAPER["value_learning_rate"] * factor for factor in GRID_FACTORS]
+    policy_rates = policy_rates or [presets.PAPER["learning_rate"] * factor for factor in POLICY_RATE_FACTORS]
+    value_rates = value_rates or [presets.PAPER["value_learning_rate"] * factor for factor in VALUE_RATE_FACTORS]
     rows = []
     for method, policy_rate, value_rate in product(MAIN_ARMS, policy_rates, value_rates):
         rates = {"learning_rate": policy_rate, "value_learning_rate": value_rate}
