@@ -26,7 +26,7 @@ class PrimalDualAC(WindowedAlgorithm):
         the progress remaining (from 1 to 0).
     :param value_learning_rate: The rate of V, likewise.
     :param rate_decay_steps: After t steps, a rate that is a number is divided by √(1 + t / ``rate_decay_steps``). None
-        keeps it constant. A schedule is always taken as it is.
+        keeps it constant. A schedule does not decay further.
     :param n_steps: Steps of each env between calls of ``train()``. Unset, 32 over all envs.
     :param gamma: The discount.
     :param gae_lambda: λ of the residual δ^λ. 0 gives the paper's one-step δ.
@@ -157,7 +157,7 @@ class PrimalDualAC(WindowedAlgorithm):
         networks = self._networks()
         gamma, gae_lambda, unit = float(self.gamma), float(self.gae_lambda), float(self.policy.scales.value_unit)
         batches = self.rollout_buffer.sample_batches(
-            self._affordable_gradient_steps(), self.batch_size, self.sequence_length, gamma, unit, not self.discount_occupancy
+            self.gradient_steps, self.batch_size, self.sequence_length, gamma, unit, not self.discount_occupancy
         )
         # π_old on each minibatch, taken before π moves. On the first, it is π itself.
         old_policies = [None, *(networks.old_policy(self._observations(slots), actions) for _, actions, slots in batches[1:])]
@@ -191,12 +191,6 @@ class PrimalDualAC(WindowedAlgorithm):
         for name, value in logs.items():
             self.logger.record(f"train/{name}", value)
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
-
-    def _affordable_gradient_steps(self) -> int:
-        """``gradient_steps``, or fewer while a window that load() or set_env() emptied refills, so as not to overfit it."""
-        window = self.rollout_buffer
-        usual_size = min(self._n_collected, window.buffer_size * self.n_envs)
-        return math.ceil(self.gradient_steps * window.size() * self.n_envs / max(usual_size, window.size() * self.n_envs))
 
     def learn(
         self: Self,

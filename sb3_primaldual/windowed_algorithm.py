@@ -225,11 +225,14 @@ class WindowedAlgorithm(OnPolicyAlgorithm):
 
     def _update_learning_rates(self) -> None:
         progress = max(self._current_progress_remaining, 0.0)  # the last rollout overshoots the budget
+        # While a window that load() or set_env() emptied refills, full rates would overfit its few steps.
+        window = self.rollout_buffer
+        refilled = min(1.0, window.size() / min(self._n_collected / self.n_envs, window.buffer_size))
         for name, optimizer, schedule in (
             ("learning_rate", self.policy.optimizer, self.lr_schedule),
             ("value_learning_rate", self.policy.value_optimizer, self.value_lr_schedule),
         ):
-            rate = settings.checked_rate(name, float(schedule(progress)))
+            rate = refilled * settings.checked_rate(name, float(schedule(progress)))
             if self.rate_decay_steps and not callable(getattr(self, name)):
                 rate /= math.sqrt(1 + self._n_collected / self.rate_decay_steps)
             self.logger.record(f"train/{name}", rate)

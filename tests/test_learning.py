@@ -96,15 +96,16 @@ def test_a_resumed_run_keeps_its_return(tmp_path):
     assert recent_return(resumed) >= 0.9 * recent_return(model) > 170
 
 
-def frozen_lake_gap_closed(gamma, seed):
+def frozen_lake_gap_closed(gamma, steps, seed):
     env = gym.make("FrozenLake-v1")
-    mdp, model = MDP.from_env(env, gamma), PrimalDualAC("MlpPolicy", env, gamma=gamma, seed=seed).learn()
+    mdp, model = MDP.from_env(env, gamma), PrimalDualAC("MlpPolicy", env, gamma=gamma, seed=seed).learn(steps)
     learnt, uniform = mdp.evaluate(model.predict(np.arange(16), deterministic=True)[0]), mdp.evaluate(np.full((16, 4), 0.25))
     return (learnt - uniform).sum() / (solve_exact(mdp).values - uniform).sum()
 
 
 def test_it_closes_the_gap_to_the_optimum_on_frozen_lake():
-    assert frozen_lake_gap_closed(gamma=0.9, seed=0) >= 0.95
+    # Two actions beside the goal differ by far less than the noise, which takes many windows to average out.
+    assert frozen_lake_gap_closed(gamma=0.9, steps=400_000, seed=0) >= 0.95
 
 
 class Odd(Cue):

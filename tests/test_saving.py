@@ -121,3 +121,10 @@ def test_a_model_of_format_1_opens_whole():
     model = PrimalDualAC.load(STORED / "model_format_1.zip", gym.make("Pendulum-v1")).learn(1)
     assert {state["step"].item() for state in model.policy.value_optimizer.state.values()} == {model._n_updates}
     assert model._n_updates > expected["n_updates"]
+
+
+def test_the_rates_rise_as_the_window_refills(tmp_path):
+    tiny_model(window_size=32, learning_rate=1e-3, rate_decay_steps=None).learn(64).save(tmp_path / "model")
+    model = PrimalDualAC.load(tmp_path / "model", Noise())
+    rates = [model.learn(8).policy.optimizer.param_groups[0]["lr"] for _ in range(5)]
+    assert rates == pytest.approx([2.5e-4, 5e-4, 7.5e-4, 1e-3, 1e-3])
