@@ -10,6 +10,7 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.distributions import DiagGaussianDistribution, kl_divergence, sum_independent_dims
 from stable_baselines3.common.preprocessing import get_action_dim
+from stable_baselines3.common.torch_layers import NatureCNN
 from stable_baselines3.common.utils import obs_as_tensor
 
 from sb3_primaldual.errors import DivergenceError
@@ -93,8 +94,11 @@ class AutogradNetworks:
         padded = th.as_tensor(np.resize(actions, (n_rows, actions.shape[1])), device=self.policy.device)
         if isinstance(self.policy.action_space, spaces.Discrete):
             padded = padded.flatten()
+        tensor: Any = obs_as_tensor(observations, self.policy.device)
+        if type(self.policy.features_extractor) is NatureCNN:  # quicker, but a user's extractor may call view()
+            tensor = tensor.contiguous(memory_format=th.channels_last)
         with _naming_divergence():
-            values, log_prob, entropy = self.policy.evaluate_actions(obs_as_tensor(observations, self.policy.device), padded)
+            values, log_prob, entropy = self.policy.evaluate_actions(tensor, padded)
         distribution = copy.copy(self.policy.action_dist)
         _forget_graph(self.policy)
         return values.flatten() / self.policy.scales.value_unit, log_prob, entropy, distribution

@@ -174,11 +174,13 @@ def growth():
     print_header("Steps so far", "µs a step, default window", "µs a step, 10 times that", "Resident MiB, both together")
     small = PrimalDualAC("MlpPolicy", "CartPole-v1", seed=0)
     large = PrimalDualAC("MlpPolicy", "CartPole-v1", seed=0, window_size=10 * small.window_size)
-    for _ in range(6):
+    for _ in range(4):
         times = race(*(learning(model, small.window_size // 2) for model in (small, large)), rounds=7)
         print_row(
             f"{large.num_timesteps:,}", *(f"{x:.0f}" for x in times), f"{psutil.Process().memory_info().rss / 2**20:.1f}"
         )
+    (late,) = race(learning(small.learn(2_000_000 - small.num_timesteps, reset_num_timesteps=False), 8192))
+    print_row(f"{small.num_timesteps:,}", f"{late:.0f}", "", f"{psutil.Process().memory_info().rss / 2**20:.1f}")
 
 
 def start_up():
@@ -219,7 +221,7 @@ def summary():
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    parts = {part.__name__: part for part in (peers, paths, other_policies, limits, growth, start_up, summary)}
+    parts = {part.__name__: part for part in (growth, peers, paths, other_policies, limits, start_up, summary)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
     for part in [parts[name] for name in parser.parse_args().parts]:
