@@ -140,7 +140,7 @@ def test_peers_get_their_tuned_entries_or_the_report_says_so(run_compare, tmp_pa
     report = (tmp_path / "report.md").read_text(encoding="utf-8")
     assert "a2c.yml: CartPole-v1 (another version of this task)" in report
     assert "a2c.yml: default (no tuned entry for this task)" in report
-    assert f"| torch | {th.__version__}" in report
+    assert f"| torch | {th.__version__.split('+')[0]}" in report
 
 
 @pytest.mark.parametrize(("task", "status", "exit_status"), [("Breaks-v0", "crashed", 1), ("Diverges-v0", "diverged", 0)])

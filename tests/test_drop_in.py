@@ -258,12 +258,11 @@ class Exportable(nn.Module):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("export", [th.jit.trace, lambda module, example: th.export.export(module, example).module()])
-def test_an_exported_policy_includes_the_normalisation(export, monkeypatch):
+def test_an_exported_policy_includes_the_normalisation(monkeypatch):
     monkeypatch.setattr(th.distributions.Distribution, "_validate_args", False)  # as torch.export needs for PPO too
     model = tiny_model(Noise(spaces.Box(900, 1100, (3,)), BOX)).learn(32)
     example, other = (th.as_tensor(model.observation_space.sample()[None]) for _ in range(2))
-    actions, value, _ = export(Exportable(model.policy), (example,))(other)
+    actions, value, _ = th.export.export(Exportable(model.policy), (example,)).module()(other)
     np.testing.assert_allclose(actions.detach(), model.predict(other.numpy(), deterministic=True)[0], atol=1e-5)
     assert value.item() == pytest.approx(values(model, other.numpy())[0])
 

@@ -8,6 +8,7 @@ import tracemalloc
 import gymnasium
 import numpy as np
 import pytest
+from gymnasium.envs.toy_text import CliffWalkingEnv
 from scipy import sparse
 
 from sb3_primaldual.tabular import MDP, solve, solve_exact
@@ -70,7 +71,7 @@ def test_the_exact_solution_is_the_best_of_all_policies(seed):
 @pytest.mark.parametrize("solver", [solve_exact, lambda mdp: solve(mdp, 10**6, seed=0)])
 def test_the_cliff_walk_takes_thirteen_steps(solver):
     # The goal has ordinary moves in the table, so only its `terminated` flag stops the costs.
-    mdp = MDP.from_env(gymnasium.make("CliffWalking-v1"), 0.9)
+    mdp = MDP.from_env(CliffWalkingEnv(), 0.9)
     solution, start, cost = solver(mdp), 36, -(1 - 0.9**13) / 0.1
     assert solution.values[start] == pytest.approx(cost, abs=1e-2)
     assert mdp.evaluate(solution.policy)[start] == pytest.approx(cost, abs=1e-2)

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import shutil
 
 import pandas as pd
 import pytest
@@ -49,6 +50,7 @@ def test_record_video(trained):
 
 
 def test_plots(trained):
+    shutil.copytree(*(trained / f"logs/primaldual/CartPole-v1_{n}" for n in (1, 2)))  # the Zoo plots no single run
     assert "PRIMALDUAL" in zoo("plots.all_plots", trained, "-a primaldual -e CartPole-v1 -f logs -o plotted --no-display")
     zoo("plots.plot_from_file", trained, "-i plotted.pkl -o figure --format png --skip-timesteps")
     assert list(trained.glob("figure*"))
