@@ -1,0 +1,74 @@
+"""Print the checks of the defaults in docs/results.md: ``python tests/benchmarks/accuracy.py``, in about 6 minutes."""
+
+import io
+import sys
+import warnings
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).parents[1]))
+
+import gymnasium as gym
+import numpy as np
+import torch as th
+from gymnasium.wrappers import TransformObservation, TransformReward
+from markdown_tables import print_header, print_row
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
+from test_learning import frozen_lake_gap_closed, recent_return
+from test_values import TASKS, value_error
+
+from sb3_primaldual import PrimalDualAC
+from sb3_primaldual.experiments.goal import Goal
+from sb3_primaldual.experiments.recorder import EpisodeRecorder, StopTraining
+
+
+def steps_to_solve_pendulum(seed, n_envs=1, observations=1, rewards=1):
+    def rescale(env):  # outside the Monitor, so the recorded returns stay in the task's own units
+        return TransformReward(TransformObservation(env, lambda x: x * observations, None), lambda r: r * rewards)
+
+    env = EpisodeRecorder(make_vec_env("Pendulum-v1", n_envs, wrapper_class=rescale))
+    env.start(goal=Goal(-250, 20))
+    with suppress(StopTraining):
+        PrimalDualAC("MlpPolicy", env, seed=seed * n_envs).learn(50_000)
+        return np.inf
+    return env.steps
+
+
+def first_line(seed):
+    model = PrimalDualAC("MlpPolicy", "CartPole-v0", seed=seed).learn()
+    return evaluate_policy(model, make_vec_env("CartPole-v0", seed=seed))[0]
+
+
+def share_kept_on_resuming(seed):
+    model, file = PrimalDualAC("MlpPolicy", "CartPole-v1", seed=seed).learn(20_000), io.BytesIO()
+    model.save(file)
+    return recent_return(PrimalDualAC.load(file, gym.make("CartPole-v1")).learn(5000), 10) / recent_return(model, 10)
+
+
+def show(name, measure, seeds, worst, form):
+    found = [measure(seed) for seed in range(seeds)]
+    print_row(name, seeds, format(np.median(found), form), format(worst(found), form))
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    th.set_num_threads(1)
+    print_header("Check", "Seeds", "Median", "Worst")
+    show("CartPole-v0 after `learn()`: deterministic return", first_line, 10, min, ".0f")
+    show("CartPole-v1: return over 5,000 steps after a `load`, against before", share_kept_on_resuming, 10, min, ".0%")
+    variants = {"as it is": {}, "with 8 envs": {"n_envs": 8}}
+    variants |= {f"{part} × {factor:,}": {part: factor} for part in ("observations", "rewards") for factor in (1000, 0.001)}
+    for name, options in variants.items():
+        show(f"Steps to solve Pendulum-v1, {name}", partial(steps_to_solve_pendulum, **options), 5, max, ",.0f")
+    for task in TASKS:
+        show(f"Error of V: {task}", partial(value_error, task), 3, max, ".1%")
+    for gamma, steps in ((0.9, 400_000), (0.9, 100_000), (0.99, 100_000)):
+        show(
+            f"FrozenLake, gap closed at γ = {gamma} in {steps:,} steps",
+            partial(frozen_lake_gap_closed, gamma, steps),
+            3,
+            min,
+            ".1%",
+        )
