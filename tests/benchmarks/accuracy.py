@@ -41,10 +41,11 @@ def first_line(seed):
     return evaluate_policy(model, make_vec_env("CartPole-v0", seed=seed))[0]
 
 
-def share_kept_on_resuming(seed):
+def share_kept(seed, reload):
     model, file = PrimalDualAC("MlpPolicy", "CartPole-v1", seed=seed).learn(20_000), io.BytesIO()
     model.save(file)
-    return recent_return(PrimalDualAC.load(file, gym.make("CartPole-v1")).learn(5000), 10) / recent_return(model, 10)
+    before, model = recent_return(model, 10), PrimalDualAC.load(file, gym.make("CartPole-v1")) if reload else model
+    return recent_return(model.learn(5000), 10) / before
 
 
 def show(name, measure, seeds, worst, form):
@@ -57,7 +58,8 @@ if __name__ == "__main__":
     th.set_num_threads(1)
     print_header("Check", "Seeds", "Median", "Worst")
     show("CartPole-v0 after `learn()`: deterministic return", first_line, 10, min, ".0f")
-    show("CartPole-v1: return over 5,000 steps after a `load`, against before", share_kept_on_resuming, 10, min, ".0%")
+    for name, reload in {"after a `load`": True, "with no `load`": False}.items():
+        show(f"CartPole-v1: return kept over 5,000 more steps, {name}", partial(share_kept, reload=reload), 10, min, ".0%")
     variants = {"as it is": {}, "with 8 envs": {"n_envs": 8}}
     variants |= {f"{part} × {factor:,}": {part: factor} for part in ("observations", "rewards") for factor in (1000, 0.001)}
     for name, options in variants.items():
