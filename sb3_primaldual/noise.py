@@ -1,11 +1,22 @@
-"""Exploration noise that starts correlated in time and becomes independent."""
+"""Exploration noise on continuous actions. It starts correlated in time and becomes independent.
+
+With few actions it starts large and sustained. With many, such noise throws a body into states that it cannot leave, and
+the policy settles for the best that can be done from there.
+"""
 
 import math
 
 import numpy as np
 
-FIRST_CORRELATION = 0.97
 NEGLIGIBLE_CORRELATION = 0.01
+
+
+def first_deviation(n_actions: int) -> float:
+    return max(2 / n_actions, 0.25)
+
+
+def first_correlation(n_actions: int) -> float:
+    return max(1 - 0.03 * n_actions**2, 0.0)
 
 
 class FadingNoise:
@@ -17,10 +28,11 @@ class FadingNoise:
 
     def __init__(self, n_envs: int, n_actions: int) -> None:
         self.last = np.random.standard_normal((n_envs, n_actions)).astype(np.float32)
+        self.first_correlation = first_correlation(n_actions)
 
     def draw(self, steps_so_far: int, decay_steps: int | None) -> np.ndarray | None:
         """Return the next noise, or None once the policy should draw its own."""
-        correlation = FIRST_CORRELATION * math.exp(-steps_so_far / decay_steps) if decay_steps else 0.0
+        correlation = self.first_correlation * math.exp(-steps_so_far / decay_steps) if decay_steps else 0.0
         if correlation < NEGLIGIBLE_CORRELATION:
             return None
         self.last *= correlation

@@ -12,6 +12,7 @@ from stable_baselines3.common.type_aliases import Schedule
 from torch import nn
 
 from sb3_primaldual.compiled.networks import CompiledNetworks, PathCache
+from sb3_primaldual.noise import first_deviation
 from sb3_primaldual.scales import ActionUnits, Scales
 
 
@@ -70,8 +71,8 @@ class MlpPolicy(ScaledPolicy):
     :param layer_norm: Put a LayerNorm without parameters before each of those activations.
     :param scale_actions: Measure the mean and deviation of continuous actions in half ranges from the middle of their
         bounds, so that their units do not matter.
-    :param log_std_init: The initial log deviation of continuous actions. Unset, it is 0, or -2 with gSDE, whose noise is
-        a sum over the last hidden layer.
+    :param log_std_init: The initial log deviation of continuous actions. Unset, the deviation is 2 over the number of
+        actions, and at least 0.25. With gSDE, whose noise is a sum over the last hidden layer, its log is -2.
     """
 
     def __init__(
@@ -89,6 +90,8 @@ class MlpPolicy(ScaledPolicy):
         self.layer_norm, self.scale_actions = layer_norm, scale_actions
         if kwargs.get("use_sde"):
             kwargs.setdefault("log_std_init", -2.0)
+        elif isinstance(action_space, spaces.Box):
+            kwargs.setdefault("log_std_init", np.log(first_deviation(spaces.flatdim(action_space))).item())
         super().__init__(observation_space, action_space, lr_schedule, net_arch, activation_fn, *args, **kwargs)
         if layer_norm and self.ortho_init:  # normalised features are large from the start
             self.init_weights(self.value_net, gain=0.1)

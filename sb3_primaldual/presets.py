@@ -34,7 +34,13 @@ PAPER: dict[str, Any] = {
     "kl_coef": 0.0,
     "ent_coef": 0.0,
     "max_grad_norm": math.inf,
-    "policy_kwargs": {"net_arch": [512, 512], "activation_fn": nn.Tanh, "layer_norm": False, "ortho_init": False},
+    "policy_kwargs": {
+        "net_arch": [512, 512],
+        "activation_fn": nn.Tanh,
+        "layer_norm": False,
+        "ortho_init": False,
+        "log_std_init": 0.0,
+    },
 }
 
 #: The paper's baseline: one-step semi-gradient TD actor-critic, at the same rates.

@@ -306,9 +306,20 @@ def test_a_rate_that_is_a_number_decays_with_the_models_age(decay, factor):
     assert rates == pytest.approx([1e-3 * factor, 4e-3])  # √(1 + 24 / 8) = 2
 
 
-@pytest.mark.parametrize(("decay", "correlation"), [(10**9, 0.97), (1, 0), (None, 0)])
-def test_early_noise_is_correlated_and_has_the_policys_distribution(path, decay, correlation):
-    env, _ = noise_envs(200, action_space=BOX)
+@pytest.mark.parametrize(
+    ("n_actions", "options", "deviation"), [(1, {}, 6), (6, {}, 1), (16, {}, 0.75), (6, {"log_std_init": 0}, 3)]
+)
+def test_the_first_deviation_falls_with_the_number_of_actions(n_actions, options, deviation):
+    env, _ = noise_envs(1, action_space=spaces.Box(-3, 3, (n_actions,)))
+    log_std = PrimalDualAC("MlpPolicy", env, policy_kwargs=options).policy.log_std
+    assert log_std.exp().tolist() == pytest.approx([deviation] * n_actions)
+
+
+@pytest.mark.parametrize(
+    ("n_actions", "decay", "correlation"), [(1, 10**9, 0.97), (3, 10**9, 0.73), (6, 10**9, 0), (2, 1, 0), (2, None, 0)]
+)
+def test_early_noise_is_correlated_and_has_the_policys_distribution(path, n_actions, decay, correlation):
+    env, _ = noise_envs(400, action_space=spaces.Box(-1, 1, (n_actions,)))
     model = tiny_model(
         env, path=path, learning_rate=0.0, gradient_steps=1, noise_decay_steps=decay, normalize_observation=False
     )
