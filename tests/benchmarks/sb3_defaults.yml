@@ -1,0 +1,3 @@
+default:
+  policy: MlpPolicy
+  n_timesteps: !!float 1e5
