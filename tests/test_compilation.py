@@ -2,7 +2,10 @@
 
 import _thread
 import importlib
+import runpy
+import shutil
 import threading
+from pathlib import Path
 
 import numba
 import numpy as np
@@ -10,7 +13,7 @@ import pytest
 from torch import nn
 from toy_envs import tiny_model
 
-from sb3_primaldual import DivergenceError
+from sb3_primaldual import DivergenceError, jit
 
 
 @pytest.mark.parametrize("writable", [True, False])
@@ -20,12 +23,21 @@ def test_a_kernel_is_cached_where_it_can_be_and_runs_anyway(tmp_path, monkeypatc
     )
     if not writable:  # a file in the way stops even root
         (tmp_path / "__pycache__").touch()
+        (tmp_path / "home").touch()
     for variable in ("HOME", "XDG_CACHE_HOME"):
-        monkeypatch.setenv(variable, str(tmp_path / "__pycache__"))
+        monkeypatch.setenv(variable, str(tmp_path / "home"))
     monkeypatch.setattr(numba.config, "CACHE_DIR", "")
     monkeypatch.syspath_prepend(tmp_path)
     assert importlib.import_module(f"doubles_{writable}").double(21) == 42
-    assert bool(list(tmp_path.rglob("*.nbi"))) == writable
+    assert [tmp_path / "home" in index.parents for index in tmp_path.rglob("*.nbi")] == [True] * writable
+    assert numba.config.CACHE_DIR == ""
+
+
+def test_an_upgrade_of_inlined_code_starts_a_new_cache(tmp_path):
+    package = Path(shutil.copytree(Path(jit.__file__).parent, tmp_path / "package"))
+    digest = runpy.run_path(str(package / "jit.py"))["SHARED_DIGEST"]
+    (package / "compiled/simd.py").write_text("# newer")
+    assert runpy.run_path(str(package / "jit.py"))["SHARED_DIGEST"] != digest == jit.SHARED_DIGEST
 
 
 @pytest.mark.parametrize("activation", [nn.ReLU, nn.Tanh])

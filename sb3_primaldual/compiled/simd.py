@@ -1,7 +1,6 @@
 """A vector of floats for numba kernels, since its auto-vectoriser does not keep a matrix tile in registers.
 
-LLVM maps the vector to whatever the processor has. Kernels inline this file, and numba's cache does not see it change:
-after an edit here, delete ``__pycache__``.
+LLVM maps the vector to whatever the processor has. Kernels inline this file.
 """
 
 import operator
