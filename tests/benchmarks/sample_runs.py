@@ -23,8 +23,8 @@ PEERS = ("a2c", "ppo", "trpo")
 CAPS = {
     ("Pendulum-v1", "a2c"): {"episodes": 750, "steps": 1_000_000},
     ("LunarLander-v3", "ppo"): {"steps": 250_000},
-    ("Hopper-v4", "a2c"): {"steps": 250_000},
-    ("Hopper-v4", "ppo"): {"steps": 250_000},
+    ("Hopper-v4", "a2c"): {"steps": 200_000},
+    ("Hopper-v4", "ppo"): {"steps": 200_000},
     ("HalfCheetah-v4", "a2c"): {"steps": 300_000},
     ("HalfCheetah-v4", "trpo"): {"steps": 300_000},
 }
