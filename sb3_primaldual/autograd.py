@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.distributions import DiagGaussianDistribution, kl_divergence, sum_independent_dims
+from stable_baselines3.common.distributions import kl_divergence, sum_independent_dims
 from stable_baselines3.common.preprocessing import get_action_dim
 from stable_baselines3.common.torch_layers import NatureCNN
 from stable_baselines3.common.utils import obs_as_tensor
@@ -72,14 +72,14 @@ class AutogradNetworks:
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray, th.Tensor | None]:
         """Return sampled actions, the same within the environment's bounds, their log-probabilities, and V in reward units.
 
-        :param noise: Standard normal numbers for a Gaussian policy to use in place of its own.
+        :param noise: For a Gaussian policy to use in place of its own standard normal numbers.
         """
         policy, space = self.policy, self.policy.action_space
         if policy.training:
             policy.set_training_mode(False)
         with _naming_divergence():
             sampled, values, log_probs = policy(obs_as_tensor(observations, policy.device))
-        if noise is not None and type(policy.action_dist) is DiagGaussianDistribution:
+        if noise is not None:
             gaussian = policy.action_dist.distribution
             moved = gaussian.mean + gaussian.stddev * th.as_tensor(noise).to(sampled)
             sampled, log_probs = moved.reshape(sampled.shape), policy.action_dist.log_prob(moved)

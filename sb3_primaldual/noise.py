@@ -9,10 +9,12 @@ import math
 import numpy as np
 
 NEGLIGIBLE_CORRELATION = 0.01
+# The noise on a single action starts this many times wider than π's own. A π that wide would push its mean to the bounds.
+FIRST_WIDENING = 2.5
 
 
 def first_deviation(n_actions: int) -> float:
-    return max(2 / n_actions, 0.25)
+    return min(max(2 / n_actions, 0.25), 1.0)
 
 
 def first_correlation(n_actions: int) -> float:
@@ -20,21 +22,28 @@ def first_correlation(n_actions: int) -> float:
 
 
 class FadingNoise:
-    """An autoregressive process for each env and action, whose every draw is standard normal.
+    """An autoregressive process for each env and action, whose every draw is normal.
 
     Independent pushes cancel out, and never find a reward that takes a sustained one. But the update treats actions as
-    independent draws from π, which is true only once the correlation has faded.
+    independent draws, which is true only once the correlation has faded.
     """
 
     def __init__(self, n_envs: int, n_actions: int) -> None:
         self.last = np.random.standard_normal((n_envs, n_actions)).astype(np.float32)
         self.first_correlation = first_correlation(n_actions)
+        self.first_widening = FIRST_WIDENING if n_actions == 1 else 1.0
 
     def draw(self, steps_so_far: int, decay_steps: int | None) -> np.ndarray | None:
-        """Return the next noise, or None once the policy should draw its own."""
-        correlation = self.first_correlation * math.exp(-steps_so_far / decay_steps) if decay_steps else 0.0
+        """Return the next noise in deviations of π, or None once the policy should draw its own."""
+        left = math.exp(-steps_so_far / decay_steps) if decay_steps else 0.0
+        correlation = self.first_correlation * left
         if correlation < NEGLIGIBLE_CORRELATION:
             return None
         self.last *= correlation
         self.last += np.random.normal(0, math.sqrt(1 - correlation**2), self.last.shape)
-        return self.last
+        self.widening = 1 + (self.first_widening - 1) * left
+        return self.widening * self.last
+
+    def log_density_over_policy(self) -> np.ndarray:
+        """The log of each env's last action's density under this noise, less that under π."""
+        return (0.5 * (self.widening**2 - 1) * self.last**2 - math.log(self.widening)).sum(axis=1)

@@ -72,7 +72,7 @@ class MlpPolicy(ScaledPolicy):
     :param scale_actions: Measure the mean and deviation of continuous actions in half ranges from the middle of their
         bounds, so that their units do not matter.
     :param log_std_init: The initial log deviation of continuous actions. Unset, the deviation is 2 over the number of
-        actions, and at least 0.25. With gSDE, whose noise is a sum over the last hidden layer, its log is -2.
+        actions, from 0.25 to 1. With gSDE, whose noise is a sum over the last hidden layer, its log is -2.
     """
 
     def __init__(

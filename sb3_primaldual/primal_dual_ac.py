@@ -48,8 +48,8 @@ class PrimalDualAC(WindowedAlgorithm):
     :param normalize_observation: Standardise observations, other than images and discrete ones, inside the policy.
     :param normalize_reward: Learn V in units of the running deviation of the return. ``predict_values`` is in reward
         units either way.
-    :param noise_decay_steps: The noise on up to five continuous actions starts correlated in time, to explore further, and
-        the correlation falls by a factor of e in this many steps. None gives independent noise. gSDE replaces it.
+    :param noise_decay_steps: To explore further, the noise on up to five continuous actions starts correlated in time, and
+        on a single one wider too. Both fade by a factor of e in this many steps. None gives π's own noise. gSDE replaces it.
     :param use_sde: Explore with generalised state-dependent exploration (gSDE).
     :param sde_sample_freq: Steps between draws of gSDE's noise. -1 is once a rollout, but at most every 16 steps.
     :param rollout_buffer_class: A subclass of ``WindowBuffer``.

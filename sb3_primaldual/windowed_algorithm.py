@@ -11,6 +11,7 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
+from stable_baselines3.common.distributions import DiagGaussianDistribution
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
@@ -97,8 +98,8 @@ class WindowedAlgorithm(OnPolicyAlgorithm):
             float_keys=tuple(self._outer_scales.shapes),
             **self.rollout_buffer_kwargs,
         )
-        gaussian = isinstance(self.action_space, spaces.Box) and not self.use_sde
-        self._noise = FadingNoise(self.n_envs, self.rollout_buffer.action_dim) if gaussian else None
+        continuous = isinstance(self.action_space, spaces.Box) and not self.use_sde
+        self._noise = FadingNoise(self.n_envs, self.rollout_buffer.action_dim if continuous else 0)
         self._resets = ResetWatch(self.env)
         self._discounted_sums = np.zeros(self.n_envs)
         self._window_obs: Any = None  # the observation that the window will store the next step from
@@ -149,6 +150,7 @@ class WindowedAlgorithm(OnPolicyAlgorithm):
         # SB3 stands in an empty ConvertCallback for no callback. Nobody then reads the locals, which cost a pass of V.
         observed = type(callback) is not ConvertCallback or callback.callback is not None
         sde_period = self.sde_sample_freq if self.sde_sample_freq > 0 else max(n_rollout_steps, SHORTEST_SDE_PERIOD)
+        gaussian = type(self.policy.action_dist) is DiagGaussianDistribution
         callback.on_rollout_start()
 
         networks = self._actor()
@@ -159,8 +161,10 @@ class WindowedAlgorithm(OnPolicyAlgorithm):
                 if self._sde_age >= sde_period or len(self.policy.action_dist.exploration_matrices) != env.num_envs:  # type: ignore[attr-defined]
                     self._reset_noise()
                 self._sde_age += 1
-            noise = None if self._noise is None else self._noise.draw(self._n_collected, self.noise_decay_steps)
+            noise = self._noise.draw(self._n_collected, self.noise_decay_steps) if gaussian else None
             actions, clipped_actions, behaviour_log_probs, values = networks.act(self._last_obs, noise, observed)
+            if noise is not None:
+                behaviour_log_probs += self._noise.log_density_over_policy()
             if observed:
                 obs_tensor = obs_as_tensor(self._last_obs, self.device)  # type: ignore[arg-type]
                 log_probs = th.from_numpy(behaviour_log_probs).to(self.device)

@@ -307,7 +307,7 @@ def test_a_rate_that_is_a_number_decays_with_the_models_age(decay, factor):
 
 
 @pytest.mark.parametrize(
-    ("n_actions", "options", "deviation"), [(1, {}, 6), (6, {}, 1), (16, {}, 0.75), (6, {"log_std_init": 0}, 3)]
+    ("n_actions", "options", "deviation"), [(1, {}, 3), (6, {}, 1), (16, {}, 0.75), (6, {"log_std_init": 0}, 3)]
 )
 def test_the_first_deviation_falls_with_the_number_of_actions(n_actions, options, deviation):
     env, _ = noise_envs(1, action_space=spaces.Box(-3, 3, (n_actions,)))
@@ -316,9 +316,10 @@ def test_the_first_deviation_falls_with_the_number_of_actions(n_actions, options
 
 
 @pytest.mark.parametrize(
-    ("n_actions", "decay", "correlation"), [(1, 10**9, 0.97), (3, 10**9, 0.73), (6, 10**9, 0), (2, 1, 0), (2, None, 0)]
+    ("n_actions", "decay", "correlation", "width"),
+    [(1, 10**9, 0.97, 2.5), (3, 10**9, 0.73, 1), (6, 10**9, 0, 1), (2, 1, 0, 1), (1, None, 0, 1)],
 )
-def test_early_noise_is_correlated_and_has_the_policys_distribution(path, n_actions, decay, correlation):
+def test_early_noise_is_correlated_and_stored_with_its_true_density(path, n_actions, decay, correlation, width):
     env, _ = noise_envs(400, action_space=spaces.Box(-1, 1, (n_actions,)))
     model = tiny_model(
         env, path=path, learning_rate=0.0, gradient_steps=1, noise_decay_steps=decay, normalize_observation=False
@@ -328,7 +329,8 @@ def test_early_noise_is_correlated_and_has_the_policys_distribution(path, n_acti
     with th.no_grad():
         gaussian = model.policy.get_distribution(th.as_tensor(states).flatten(0, 1)).distribution
     noise = (actions - gaussian.mean.numpy().reshape(actions.shape)) / gaussian.stddev[0].numpy()
-    assert noise.std() == pytest.approx(1, abs=0.1)
+    assert noise.std() == pytest.approx(width, rel=0.1)
+    gaussian = th.distributions.Normal(gaussian.mean, width * gaussian.stddev)
     assert np.corrcoef(noise[1:].ravel(), noise[:-1].ravel())[0, 1] == pytest.approx(correlation, abs=0.06)
     np.testing.assert_allclose(
         window.log_probs[:8].ravel(), gaussian.log_prob(th.as_tensor(actions).flatten(0, 1)).sum(dim=1), atol=1e-4
