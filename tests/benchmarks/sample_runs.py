@@ -20,13 +20,14 @@ CLASSIC = {
 THRESHOLDS = CLASSIC | {"LunarLander-v3": 200, "Hopper-v4": 2000, "HalfCheetah-v4": 3000}
 PEERS = ("a2c", "ppo", "trpo")
 # Peers cut short once they are behind the best one. A cap in steps is for constant rates: it would shorten a schedule.
+# Two unsolved seeds settle a median of three.
 CAPS = {
     ("Pendulum-v1", "a2c"): {"episodes": 750, "steps": 1_000_000},
     ("LunarLander-v3", "ppo"): {"steps": 250_000},
-    ("Hopper-v4", "a2c"): {"steps": 200_000},
-    ("Hopper-v4", "ppo"): {"steps": 200_000},
-    ("HalfCheetah-v4", "a2c"): {"steps": 300_000},
-    ("HalfCheetah-v4", "trpo"): {"steps": 300_000},
+    ("Hopper-v4", "a2c"): {"steps": 200_000, "seeds": 2},
+    ("Hopper-v4", "ppo"): {"steps": 200_000, "seeds": 2},
+    ("HalfCheetah-v4", "a2c"): {"steps": 200_000, "seeds": 2},
+    ("HalfCheetah-v4", "trpo"): {"steps": 200_000, "seeds": 2},
 }
 LONG_RUNS = dict(zip(THRESHOLDS, (80_000, 30_000, 35_000, 65_000, 30_000, 400_000, 1_000_000, 1_000_000), strict=True))
 HELD_OUT = ("Taxi-v4", "FrozenLake8x8-v1", "InvertedDoublePendulum-v5", "Reacher-v5", "Walker2d-v5", "Ant-v5")
@@ -54,7 +55,7 @@ def benchmark(run):
     for env in THRESHOLDS:
         race(run, env, ["primaldual"], 10 if env in CLASSIC else 5)
         for peer in PEERS:
-            race(run, env, [peer], 10 if env in CLASSIC else 3, **CAPS.get((env, peer), {}))
+            race(run, env, [peer], **{"seeds": 10 if env in CLASSIC else 3} | CAPS.get((env, peer), {}))
 
 
 def long(run):
