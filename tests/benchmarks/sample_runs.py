@@ -67,10 +67,12 @@ def ablation(run):
     for env in CLASSIC:
         race(run, env, ABLATIONS, 10, steps=40_000)
         race(run, env, [PPO_WITH_OUR_NETWORKS], 3)
-        race(run, env, A2C_SHAPE, 3, steps=40_000)
     race(run, "LunarLander-v3", ABLATIONS, 5, steps=120_000)
     race(run, "LunarLander-v3", [PPO_WITH_OUR_NETWORKS], 3, steps=120_000)
-    race(run, "LunarLander-v3", A2C_SHAPE, 3, steps=40_000)
+
+
+def loss(run):
+    run([*CLASSIC, "LunarLander-v3"], A2C_SHAPE, seeds=3, steps=20_000)
 
 
 def held_out(run):
@@ -78,7 +80,7 @@ def held_out(run):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (benchmark, long, ablation, held_out)}
+    parts = {part.__name__: part for part in (benchmark, long, ablation, loss, held_out)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
     parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))

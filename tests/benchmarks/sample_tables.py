@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from markdown_tables import print_header, print_row
 from matplotlib.figure import Figure
-from sample_runs import ABLATIONS, CAPS, HELD_OUT, PEERS, THRESHOLDS
+from sample_runs import A2C_SHAPE, ABLATIONS, CAPS, HELD_OUT, PEERS, THRESHOLDS
 from scipy.stats import gmean
 
 from sb3_primaldual.experiments import load_runs
@@ -96,9 +96,7 @@ def draw(runs):
 
 
 def long(runs):
-    print_header(
-        "Task", "Threshold", "Seeds", "Median return at five times the steps", "Steps in all", "Final return", "Worst"
-    )
+    print_header("Task", "Threshold", "Seeds", "Return at five times the steps", "Steps in all", "Final return", "Worst")
     for env, arms in by_task(runs):
         arm = arms[OURS]
         later, final = arm["return_at_five_times"].median(), arm["final_return"]
@@ -114,11 +112,19 @@ def ablation(runs):
         print_row(label, *cells)
 
 
+def final_returns(runs, tasks, labels):
+    print_header("Task", "First episodes", *labels)
+    for env, arms in by_task(runs, tasks):
+        returns = ("; ".join(map(number, arms[label]["final_return"].sort_values())) for label in labels)
+        print_row(env, number(arms[labels[0]]["first_return"].median()), *returns)
+
+
+def loss(runs):
+    final_returns(runs, THRESHOLDS, [arm.label for arm in A2C_SHAPE])
+
+
 def held_out(runs):
-    print_header("Task", "First episodes", "PrimalDualAC", "PPO")
-    for env, arms in by_task(runs, HELD_OUT):
-        returns = (", ".join(map(number, arms[label]["final_return"].sort_values())) for label in (OURS, "ppo"))
-        print_row(env, number(arms[OURS]["first_return"].median()), *returns)
+    final_returns(runs, HELD_OUT, [OURS, "ppo"])
 
 
 def read(folder):
@@ -137,7 +143,9 @@ if __name__ == "__main__":
     parser.add_argument("out", type=Path)
     out = parser.parse_args().out
     tables = {
-        show: read(out / show.__name__) for show in (benchmark, long, ablation, held_out) if (out / show.__name__).exists()
+        show: read(out / show.__name__)
+        for show in (benchmark, long, ablation, loss, held_out)
+        if (out / show.__name__).exists()
     }
     write_csv(pd.concat(tables.values()).drop(columns="largest_value").round(3), DOCS / "data" / "benchmark_runs.csv")
     for show, table in tables.items():
