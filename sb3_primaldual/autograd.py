@@ -80,7 +80,7 @@ class AutogradNetworks:
         with _naming_divergence():
             sampled, values, log_probs = policy(obs_as_tensor(observations, policy.device))
         if noise is not None:
-            gaussian = policy.action_dist.distribution
+            gaussian: Any = policy.action_dist.distribution
             moved = gaussian.mean + gaussian.stddev * th.as_tensor(noise).to(sampled)
             sampled, log_probs = moved.reshape(sampled.shape), policy.action_dist.log_prob(moved)
         actions = clipped = sampled.cpu().numpy()
