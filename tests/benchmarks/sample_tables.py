@@ -115,7 +115,7 @@ def ablation(runs):
 def final_returns(runs, tasks, labels):
     print_header("Task", "First episodes", *labels)
     for env, arms in by_task(runs, tasks):
-        returns = ("; ".join(map(number, arms[label]["final_return"].sort_values())) for label in labels)
+        returns = ("; ".join(map(number, arms[label]["final_return"].sort_values())) for label in labels if label in arms)
         print_row(env, number(arms[labels[0]]["first_return"].median()), *returns)
 
 
