@@ -31,11 +31,11 @@ def least_cost(arm, cost):
     return arm[cost].clip(upper=arm[SPENT[cost]]).median() if np.isinf(arm[cost].median()) else arm[cost].median()
 
 
-def cell(arm, cost, unit=1, spread=False):
+def cell(arm, cost, unit):
     if np.isinf(arm[cost].median()):
         return f"over {number(least_cost(arm, cost) / unit)}"
     found = pd.DataFrame([estimate(median, arm[cost] / unit).columns(cost)])
-    return intervals(found, cost)[0] if spread else number(found[cost][0])
+    return intervals(found, cost)[0]
 
 
 def solved(arm):
@@ -68,7 +68,7 @@ def benchmark(runs):
     print_header("Task", "Algorithm", "Solved", "Thousands of steps", "CPU s")
     for env, arms in by_task(runs):
         for label in filter(arms.__contains__, NAMES):
-            costs = (cell(arms[label], cost, unit, spread=True) for cost, unit in zip(SPENT, (1000, 1), strict=True))
+            costs = (cell(arms[label], cost, unit) for cost, unit in zip(SPENT, (1000, 1), strict=True))
             print_row(env * (label == OURS), NAMES[label] + " (capped)" * ((env, label) in CAPS), solved(arms[label]), *costs)
     draw(runs)
 
@@ -108,7 +108,7 @@ def ablation(runs):
     print_header("Arm", *(env for env, _ in tasks))
     for label in dict.fromkeys([*(arm.label for arm in ABLATIONS), *runs["label"]]):
         found = [arms.get(label) for _, arms in tasks]
-        cells = ("" if arm is None else f"{cell(arm, 'steps_to_threshold', 1000, True)}, {solved(arm)}" for arm in found)
+        cells = ("" if arm is None else f"{cell(arm, 'steps_to_threshold', 1000)}, {solved(arm)}" for arm in found)
         print_row(label, *cells)
 
 
