@@ -12,8 +12,10 @@ from stable_baselines3.common.distributions import kl_divergence, sum_independen
 from stable_baselines3.common.preprocessing import get_action_dim
 from stable_baselines3.common.torch_layers import NatureCNN
 from stable_baselines3.common.utils import obs_as_tensor
+from torch.nn.functional import logsigmoid
 
 from sb3_primaldual.errors import DivergenceError
+from sb3_primaldual.lagrangian import MEAN_BARRIER
 from sb3_primaldual.policies import ScaledPolicy
 
 
@@ -125,14 +127,33 @@ class AutogradNetworks:
         if old is not None:
             old_log_prob, kl = old[0], kl_divergence(old[1], distribution).reshape(len(values), -1).sum(dim=1)
         per_step = th.stack([log_prob, old_log_prob, kl, entropy])[:, : len(actions)]
-        self.outputs = (values, per_step)
+        barrier = (0 * entropy + self._barrier(distribution.distribution))[: len(actions)]
+        self.outputs = (values, th.vstack([per_step, barrier]))
         return values.detach().float().cpu().numpy(), *np.ascontiguousarray(per_step.detach().cpu().numpy(), np.float64)
 
+    def _barrier(self, distribution: Any) -> th.Tensor | float:
+        """KL(uniform ‖ π) up to a constant for discrete actions, and the squared means of bounded continuous ones."""
+        if isinstance(distribution, list):
+            return sum(map(self._barrier, distribution))
+        if isinstance(distribution, th.distributions.Categorical):
+            return -distribution.logits.mean(dim=1)
+        if isinstance(distribution, th.distributions.Bernoulli):
+            return -(logsigmoid(distribution.logits) + logsigmoid(-distribution.logits)).sum(dim=1) / 2
+        if units := self.policy.action_units:
+            return MEAN_BARRIER * (units.bounded * (distribution.mean - units.centre) / units.radius).square().sum(dim=1)
+        return 0.0
+
     def descend(
-        self, d_values: np.ndarray, d_log_prob: np.ndarray, d_kl: float, d_entropy: float, max_grad_norm: float
+        self,
+        d_values: np.ndarray,
+        d_log_prob: np.ndarray,
+        d_kl: float,
+        d_entropy: float,
+        d_barrier: float,
+        max_grad_norm: float,
     ) -> None:
-        """Step both optimisers, given the loss's derivatives in what ``evaluate`` last returned."""
-        d_per_step = np.stack(np.broadcast_arrays(d_log_prob, 0.0, d_kl, d_entropy))
+        """Step both optimisers, given the loss's derivatives in what ``evaluate`` last returned and in the barrier."""
+        d_per_step = np.stack(np.broadcast_arrays(d_log_prob, 0.0, d_kl, d_entropy, d_barrier))
         optimizers = (self.policy.optimizer, self.policy.value_optimizer)
         for optimizer in optimizers:
             optimizer.zero_grad()

@@ -33,6 +33,7 @@ class WindowBuffer(RolloutBuffer):
     ``actions``, ``rewards``, ``log_probs``, ``episode_starts`` and ``observations`` are indexed by step and env as in SB3,
     and ``latest(n)`` gives the rows of the last steps. Rewards are as received: no bootstrap is added at a time limit.
     There are no ``values``, ``returns`` or ``advantages``, since each update computes them anew.
+    Minibatches come from the last ``span`` steps of each env, which is all of them unless it is set lower.
 
     :param float_keys: The keys (None for a plain space) whose observations arrive as float32 whatever their space says.
     """
@@ -48,7 +49,7 @@ class WindowBuffer(RolloutBuffer):
         n_envs: int = 1,
         float_keys: tuple[str | None, ...] = (),
     ) -> None:
-        self.float_keys = float_keys
+        self.float_keys, self.span = float_keys, buffer_size
         super().__init__(buffer_size, observation_space, action_space, device, gae_lambda, gamma, n_envs)
 
     def reset(self) -> None:
@@ -164,14 +165,15 @@ class WindowBuffer(RolloutBuffer):
         :param reward_unit: Rewards are divided by this.
         :param with_first: Give each step its episode's first state too.
         """
-        size = self.size()
+        size = min(self.size(), self.span)
         if batch_size is None or batch_size >= size * self.n_envs:
             length = size
             starts = np.empty((n_batches, self.n_envs, 2), np.int64)
-            starts[..., 0], starts[..., 1] = self.pos % size, np.arange(self.n_envs)
+            starts[..., 0], starts[..., 1] = 0, np.arange(self.n_envs)
         else:
             length = min(sequence_length, batch_size, size)
             starts = (np.random.random((n_batches, batch_size // length, 2)) * (size, self.n_envs)).astype(np.int64)
         ring = (self.actions, self.log_probs, self.rewards)
         settings = (length, sequence_length, gamma, reward_unit, with_first)
-        return [Batch(*window_kernels.gather(self._links, size, ring, start, *settings)) for start in starts]
+        oldest = (self.pos - size) % self.buffer_size
+        return [Batch(*window_kernels.gather(self._links, oldest, size, ring, start, *settings)) for start in starts]

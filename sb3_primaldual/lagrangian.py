@@ -29,23 +29,31 @@ STEP = np.dtype(
 )
 # Capped at 1 like w, the weights would drive π away from all its past actions wherever V is too high.
 DUAL_WEIGHT_CAP = 3.0
+# At a power of 1, w would leave V few steps and short traces. Below it, V leans towards the window's policies until π settles.
+WEIGHT_POWER = 0.4
+# The barrier on a bounded action is this times its squared mean, in half ranges from the middle.
+MEAN_BARRIER = 2.0
 
 
 @kernel
-def residuals(
-    steps: np.ndarray, values: np.ndarray, old_log_prob: np.ndarray, gae_lambda: float
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return δ, its λ-weighted sum δ^λ along each sequence, and the weight w that corrects for an older policy's action."""
-    n = len(steps)
-    delta, delta_lambda, weight = np.empty(n), np.empty(n), np.empty(n)
-    for t in range(n - 1, -1, -1):
+def residuals(steps: np.ndarray, values: np.ndarray, old_log_prob: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return δ, and the weight w that discounts an older policy's action."""
+    delta, weight = np.empty(len(steps)), np.empty(len(steps))
+    for t in range(len(steps)):
         step = steps[t]
-        weight[t] = np.exp(min(0.0, old_log_prob[t] - step.behaviour_log_prob))
         delta[t] = step.reward + step.discount * values[step.next_row] - values[t]
-        delta_lambda[t] = delta[t]
-        if step.continues:
-            delta_lambda[t] += step.discount * gae_lambda * weight[t + 1] * delta_lambda[t + 1]
-    return delta, delta_lambda, weight
+        weight[t] = np.exp(WEIGHT_POWER * min(0.0, old_log_prob[t] - step.behaviour_log_prob))
+    return delta, weight
+
+
+@kernel
+def lambda_sums(steps: np.ndarray, delta: np.ndarray, weight: np.ndarray, trace_lambda: float) -> np.ndarray:
+    """Return δ^λ, the λ-weighted sum of δ along each sequence."""
+    delta_lambda = delta.copy()
+    for t in range(len(steps) - 2, -1, -1):
+        if steps[t].continues:
+            delta_lambda[t] += steps[t].discount * trace_lambda * weight[t + 1] * delta_lambda[t + 1]
+    return delta_lambda
 
 
 @kernel
@@ -106,15 +114,20 @@ def dual_term(
 ) -> tuple[float, np.ndarray]:
     """Return E_μ[δ^λ] as a function of π, which the dual step ascends, and its derivative in log π."""
     n = len(steps)
+    ratio = np.empty(n)
+    mass = weighted_sum = 0.0
+    for t in range(n):
+        # min(cap, π_old/π_behaviour) π/π_old, in one exponent so that a tiny weight never meets an overflowing ratio
+        ratio[t] = np.exp(log_prob[t] - max(old_log_prob[t] - np.log(DUAL_WEIGHT_CAP), steps[t].behaviour_log_prob))
+        mass += ratio[t]
+        weighted_sum += ratio[t] * delta_lambda[t]
     centre, spread = 0.0, 1.0
-    if normalize_advantage and n > 1:
-        centre, spread = delta_lambda.mean(), delta_lambda.std() + 1e-8
+    if normalize_advantage and n > 1 and mass > 0:
+        centre, spread = weighted_sum / mass, delta_lambda.std() + 1e-8  # the mean under π, not under the window's policies
     gain = 0.0
     d_log_prob = np.empty(n)
     for t in range(n):
-        # min(cap, π_old/π_behaviour) π/π_old, in one exponent so that a tiny weight never meets an overflowing ratio
-        ratio = np.exp(log_prob[t] - max(old_log_prob[t] - np.log(DUAL_WEIGHT_CAP), steps[t].behaviour_log_prob))
-        d_log_prob[t] = ratio * (delta_lambda[t] - centre) / spread / n
+        d_log_prob[t] = ratio[t] * (delta_lambda[t] - centre) / spread / n
         gain += d_log_prob[t]  # an exponential is its own derivative
     return gain, d_log_prob
 

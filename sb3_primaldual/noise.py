@@ -10,15 +10,19 @@ import numpy as np
 
 NEGLIGIBLE_CORRELATION = 0.01
 # The noise on a single action starts this many times wider than π's own. A π that wide would push its mean to the bounds.
-FIRST_WIDENING = 2.5
+FIRST_WIDENING = 2.0
 
 
 def first_deviation(n_actions: int) -> float:
-    return min(max(2 / n_actions, 0.25), 1.0)
+    return min(max(1.5 / n_actions, 0.2), 1.0)
 
 
-def first_correlation(n_actions: int) -> float:
-    return max(1 - 0.03 * n_actions**2, 0.0)
+def correlation_schedule(n_actions: int) -> tuple[float, float]:
+    """The first correlation, and its lifetime in units of ``noise_decay_steps``.
+
+    A single action needs long pushes at first, to find a distant reward. A gait goes on gaining from changes of a few steps.
+    """
+    return (0.97, 5 / 3) if n_actions == 1 else (min(max(1 - 0.03 * n_actions**2, 0.0), 0.6), 100.0)
 
 
 class FadingNoise:
@@ -30,20 +34,16 @@ class FadingNoise:
 
     def __init__(self, n_envs: int, n_actions: int) -> None:
         self.last = np.random.standard_normal((n_envs, n_actions)).astype(np.float32)
-        self.first_correlation = first_correlation(n_actions)
+        self.first_correlation, self.lifetime = correlation_schedule(n_actions)
         self.first_widening = FIRST_WIDENING if n_actions == 1 else 1.0
 
-    def draw(self, steps_so_far: int, decay_steps: int | None) -> np.ndarray | None:
-        """Return the next noise in deviations of π, or None once the policy should draw its own."""
-        left = math.exp(-steps_so_far / decay_steps) if decay_steps else 0.0
-        correlation = self.first_correlation * left
+    def draw(self, steps_so_far: int, decay_steps: int | None) -> tuple[np.ndarray, np.ndarray] | None:
+        """Return the next noise in deviations of π, and by env its log density less that under π. None once it has faded."""
+        age = steps_so_far / decay_steps if decay_steps else math.inf
+        correlation = self.first_correlation * math.exp(-age / self.lifetime)
         if correlation < NEGLIGIBLE_CORRELATION:
             return None
         self.last *= correlation
         self.last += np.random.normal(0, math.sqrt(1 - correlation**2), self.last.shape)
-        self.widening = 1 + (self.first_widening - 1) * left
-        return self.widening * self.last
-
-    def log_density_over_policy(self) -> np.ndarray:
-        """The log of each env's last action's density under this noise, less that under π."""
-        return (0.5 * (self.widening**2 - 1) * self.last**2 - math.log(self.widening)).sum(axis=1)
+        widening = 1 + (self.first_widening - 1) * math.exp(-age)
+        return widening * self.last, (0.5 * (widening**2 - 1) * self.last**2 - math.log(widening)).sum(axis=1)

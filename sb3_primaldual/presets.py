@@ -12,6 +12,8 @@ _PLAIN = {
     "normalize_reward": False,
     "rate_decay_steps": None,
     "noise_decay_steps": None,
+    "barrier_coef": 0.0,
+    "min_std": 0.0,
 }
 
 #: Cho and Wang's online method: one update on each transition.
@@ -58,6 +60,7 @@ ON_POLICY: dict[str, Any] = {
     "sequence_length": 32,  # any that holds a rollout
     "gradient_steps": 1,
     "gae_lambda": 1.0,
+    "next_value_grad": 0.25,
     "kl_coef": 0.0,
     "ent_coef": 0.0,
     "max_grad_norm": 0.5,

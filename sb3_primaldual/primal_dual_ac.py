@@ -5,6 +5,7 @@ import math
 from typing import Any, ClassVar, TypeVar
 
 import torch as th
+from gymnasium import spaces
 from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
 
@@ -29,7 +30,7 @@ class PrimalDualAC(WindowedAlgorithm):
         keeps it constant. A schedule does not decay further.
     :param n_steps: Steps of each env between calls of ``train()``. Unset, 32 over all envs.
     :param gamma: The discount.
-    :param gae_lambda: λ of the residual δ^λ. 0 gives the paper's one-step δ.
+    :param gae_lambda: λ of the residual δ^λ in the loss of V. 0 gives the paper's one-step δ.
     :param linear_coef: The weight of the linear terms, (1−γ) E[V(s₀)] + E[δ], in the loss of V.
     :param penalty_coef: c, the weight of the penalty E[δ²].
     :param next_value_grad: The share of the penalty's gradient that passes through later states: 0 is semi-gradient TD,
@@ -38,18 +39,19 @@ class PrimalDualAC(WindowedAlgorithm):
         steps weigh the same, as in the paper.
     :param kl_coef: The weight of KL(π_old ‖ π), where π_old is the policy at the start of ``train()``.
     :param window_size: How many recent transitions to train on, over all envs; at least one rollout is kept. Unset,
-        16,384, or as many as fit in 1 GiB.
+        the last quarter of the run: at least 5,000, and at most 65,536 or as many as fit in 1 GiB.
     :param gradient_steps: Updates in each ``train()``. Unset, one for every 4 new transitions.
     :param batch_size: Steps in a minibatch, rounded down to whole sequences. None is the whole window.
     :param sequence_length: Consecutive steps in each sequence of a minibatch: the furthest that δ^λ looks ahead.
-    :param ent_coef: The weight of π's entropy.
+    :param ent_coef: The weight of π's entropy. Unset, 0.02 for continuous actions, and otherwise 0.
     :param max_grad_norm: The gradients of V, of π and of what they share are each clipped to this norm.
     :param normalize_advantage: Standardise δ^λ in each minibatch for the step of π.
     :param normalize_observation: Standardise observations, other than images and discrete ones, inside the policy.
     :param normalize_reward: Learn V in units of the running deviation of the return. ``predict_values`` is in reward
         units either way.
     :param noise_decay_steps: To explore further, the noise on up to five continuous actions starts correlated in time, and
-        on a single one wider too. Both fade by a factor of e in this many steps. None gives π's own noise. gSDE replaces it.
+        on a single one wider too. The width fades by a factor of e in this many steps, and the correlation in 5/3 as
+        many, or 100 times as many on several actions. None gives π's own noise. gSDE replaces it.
     :param use_sde: Explore with generalised state-dependent exploration (gSDE).
     :param sde_sample_freq: Steps between draws of gSDE's noise. -1 is once a rollout, but at most every 16 steps.
     :param rollout_buffer_class: A subclass of ``WindowBuffer``.
@@ -60,6 +62,11 @@ class PrimalDualAC(WindowedAlgorithm):
     :param verbose: 1 prints the logs, and which path trains and why.
     :param seed: Seeds the networks, the sampling and the environment.
     :param device: ``"auto"`` keeps MLPs of under a million parameters on the CPU, and otherwise takes a GPU if there is one.
+    :param advantage_lambda: λ of δ^λ in the step of π, where a shorter sum has less noise. Unset, ``gae_lambda``⁷.
+    :param barrier_coef: The weight of a term that keeps π from saturating, where it could no longer learn: KL(uniform ‖ π)
+        for discrete actions, and twice the squared mean, in half ranges from the middle, for bounded continuous ones.
+    :param min_std: Training takes the deviation of a continuous action no lower than this, in the units of ``log_std_init``.
+        gSDE ignores it.
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
@@ -69,28 +76,30 @@ class PrimalDualAC(WindowedAlgorithm):
     }
     n_steps: Any = Derived(lambda model: max(1, 32 // model.n_envs))
     gradient_steps: Any = Derived(lambda model: math.ceil(model.n_steps * model.n_envs / 4))
-    window_size: Any = Derived(lambda model: max(1, min(16_384, 2**30 // observation_bytes(model.observation_space))))
+    window_size: Any = Derived(lambda model: max(1, min(65_536, 2**30 // observation_bytes(model.observation_space))))
+    advantage_lambda: Any = Derived(lambda model: model.gae_lambda**7)
+    ent_coef: Any = Derived(lambda model: 0.02 if isinstance(model.action_space, spaces.Box) else 0.0)
 
     def __init__(
         self,
         policy: str | type[ActorCriticPolicy],
         env: GymEnv | str,
-        learning_rate: float | Schedule = 7e-4,
-        value_learning_rate: float | Schedule = 1.5e-3,
+        learning_rate: float | Schedule = 8e-4,
+        value_learning_rate: float | Schedule = 1.3e-3,
         rate_decay_steps: int | None = 2000,
         n_steps: int | None = None,
         gamma: float = 0.99,
-        gae_lambda: float = 0.9,
+        gae_lambda: float = 0.95,
         linear_coef: float = 0.1,
         penalty_coef: float = 1.0,
-        next_value_grad: float = 0.25,
+        next_value_grad: float = 0.4,
         discount_occupancy: bool = True,
-        kl_coef: float = 3.0,
+        kl_coef: float = 2.0,
         window_size: int | None = None,
         gradient_steps: int | None = None,
         batch_size: int | None = 128,
         sequence_length: int = 16,
-        ent_coef: float = 0.02,
+        ent_coef: float | None = None,
         max_grad_norm: float = 1.0,
         normalize_advantage: bool = True,
         normalize_observation: bool = True,
@@ -107,6 +116,10 @@ class PrimalDualAC(WindowedAlgorithm):
         seed: int | None = None,
         device: th.device | str = "auto",
         _init_setup_model: bool = True,
+        *,
+        advantage_lambda: float | None = None,
+        barrier_coef: float = 0.03,
+        min_std: float = 0.1,
         **unknown: Any,
     ) -> None:
         refuse_unknown(unknown, inspect.signature(PrimalDualAC).parameters)
@@ -117,7 +130,7 @@ class PrimalDualAC(WindowedAlgorithm):
             n_steps=n_steps,  # type: ignore[arg-type]
             gamma=gamma,
             gae_lambda=gae_lambda,
-            ent_coef=ent_coef,
+            ent_coef=ent_coef,  # type: ignore[arg-type]
             vf_coef=1.0,
             max_grad_norm=max_grad_norm,
             use_sde=use_sde,
@@ -147,6 +160,9 @@ class PrimalDualAC(WindowedAlgorithm):
         self.normalize_observation = normalize_observation
         self.normalize_reward = normalize_reward
         self.noise_decay_steps = noise_decay_steps
+        self.advantage_lambda = advantage_lambda
+        self.barrier_coef = barrier_coef
+        self.min_std = min_std
         self._automatic_device = device == "auto"
         if _init_setup_model:
             self._setup_model()
@@ -155,16 +171,19 @@ class PrimalDualAC(WindowedAlgorithm):
         """Take ``gradient_steps`` primal-dual steps on minibatches of the window. ``lagrangian.py`` defines each term."""
         self._update_learning_rates()
         networks = self._networks()
-        gamma, gae_lambda, unit = float(self.gamma), float(self.gae_lambda), float(self.policy.scales.value_unit)
+        gamma, unit = float(self.gamma), float(self.policy.scales.value_unit)
+        gae_lambda, advantage_lambda = float(self.gae_lambda), float(self.advantage_lambda)
         batches = self.rollout_buffer.sample_batches(
             self.gradient_steps, self.batch_size, self.sequence_length, gamma, unit, not self.discount_occupancy
         )
+        log_std_floor = self.policy.log_std_floor(self.min_std)
         # π_old on each minibatch, taken before π moves. On the first, it is π itself.
         old_policies = [None, *(networks.old_policy(self._observations(slots), actions) for _, actions, slots in batches[1:])]
 
         for (steps, actions, slots), old_policy in zip(batches, old_policies, strict=True):
             values, log_prob, old_log_prob, kl, entropy = networks.evaluate(self._observations(slots), actions, old_policy)
-            delta, delta_lambda, weight = lagrangian.residuals(steps, values, old_log_prob, gae_lambda)
+            delta, weight = lagrangian.residuals(steps, values, old_log_prob)
+            delta_lambda = lagrangian.lambda_sums(steps, delta, weight, gae_lambda)
 
             # Primal: V descends  linear_coef × ((1−γ) E[V(s₀)] + E[δ])  +  c × E[δ²].
             initial_value, residual, d_linear = lagrangian.linear_terms(
@@ -175,10 +194,14 @@ class PrimalDualAC(WindowedAlgorithm):
             )
             d_values = self.linear_coef * d_linear + self.penalty_coef * d_penalty
 
-            # Dual: π ascends  E[δ]  −  kl_coef × KL(π_old ‖ π)  +  ent_coef × entropy.
-            gain, d_gain = lagrangian.dual_term(steps, log_prob, old_log_prob, delta_lambda, self.normalize_advantage)
-            networks.descend(d_values, -d_gain, self.kl_coef / len(steps), -self.ent_coef / len(steps), self.max_grad_norm)
+            # Dual: π ascends  E[δ]  −  kl_coef × KL(π_old ‖ π)  +  ent_coef × entropy  −  barrier_coef × barrier.
+            advantage = lagrangian.lambda_sums(steps, delta, weight, advantage_lambda)
+            gain, d_gain = lagrangian.dual_term(steps, log_prob, old_log_prob, advantage, self.normalize_advantage)
+            d_kl, d_entropy, d_barrier = (coef / len(steps) for coef in (self.kl_coef, -self.ent_coef, self.barrier_coef))
+            networks.descend(d_values, -d_gain, d_kl, d_entropy, d_barrier, self.max_grad_norm)
             self._n_updates += 1
+        if log_std_floor is not None:
+            self.policy.log_std.data.clamp_(min=log_std_floor)
 
         logs = {
             "initial_value": initial_value,

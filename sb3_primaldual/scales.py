@@ -69,6 +69,7 @@ class ActionUnits(nn.Module):
 
     centre: th.Tensor
     radius: th.Tensor
+    bounded: th.Tensor  # 1 or 0
 
     def __init__(self, space: spaces.Box) -> None:
         super().__init__()
@@ -80,6 +81,7 @@ class ActionUnits(nn.Module):
             "radius": np.where(real, radius, 1),
         }.items():
             self.register_buffer(name, th.as_tensor(value, dtype=th.float32))
+        self.register_buffer("bounded", th.as_tensor(real, dtype=th.float32), persistent=False)
 
     def to_action_units(self, _head: nn.Module, _inputs: Any, means: th.Tensor) -> th.Tensor:
         """A forward hook for the action head."""

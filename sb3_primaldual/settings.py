@@ -21,8 +21,8 @@ EQUIVALENTS = {
 }
 COUNTS = ("n_steps", "window_size", "gradient_steps", "sequence_length")
 OPTIONAL_COUNTS = ("batch_size", "rate_decay_steps", "noise_decay_steps")
-FRACTIONS = ("gamma", "gae_lambda", "next_value_grad")
-WEIGHTS = ("linear_coef", "penalty_coef", "kl_coef")
+FRACTIONS = ("gamma", "gae_lambda", "advantage_lambda", "next_value_grad")
+WEIGHTS = ("linear_coef", "penalty_coef", "kl_coef", "barrier_coef", "min_std")
 RATES = ("learning_rate", "value_learning_rate")
 SWITCHES = ("normalize_advantage", "normalize_observation", "normalize_reward", "discount_occupancy", "use_sde")
 
@@ -30,7 +30,7 @@ SWITCHES = ("normalize_advantage", "normalize_observation", "normalize_reward", 
 class Derived:
     """A setting that reads as ``default(model)`` while it is None. It is saved as None, so it follows a new env too."""
 
-    def __init__(self, default: Callable[[Any], int]) -> None:
+    def __init__(self, default: Callable[[Any], float]) -> None:
         self.default = default
 
     def __set_name__(self, owner: type, name: str) -> None:
@@ -42,7 +42,7 @@ class Derived:
         value = vars(model)[self.name]
         return self.default(model) if value is None else value
 
-    def __set__(self, model: Any, value: int | None) -> None:
+    def __set__(self, model: Any, value: float | None) -> None:
         vars(model)[self.name] = value
 
 

@@ -103,6 +103,7 @@ def commit(
 @kernel
 def gather(
     links: np.ndarray,
+    oldest: int,
     size: int,
     ring: tuple[np.ndarray, ...],
     starts: np.ndarray,
@@ -112,16 +113,17 @@ def gather(
     reward_unit: float,
     with_first: bool,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return the steps, their actions and the slot of each row of V, for sequences that start at these (row, env) pairs.
+    """Return the steps, their actions and the slot of each row of V, for sequences that start at these (step, env) pairs.
 
-    Sequences wrap from the newest step to the oldest, without continuing there, so that every step is equally likely.
+    Steps count from the row ``oldest``, and there are ``size`` of them. Sequences wrap from the newest step to the oldest,
+    without continuing there, so that every step is equally likely.
     """
     n = len(starts) * length
     steps, actions = np.empty(n, STEP), np.empty((n, ring[0].shape[2]), ring[0].dtype)
     rows, n_rows = np.empty(3 * n, np.int64), n
     for t in range(n):
         offset = t % length
-        row, env = (starts[t // length, 0] + offset) % size, starts[t // length, 1]
+        row, env = (oldest + (starts[t // length, 0] + offset) % size) % len(links), starts[t // length, 1]
         link, step = links[row, env], steps[t]
         rows[t] = link.state
         for j in range(actions.shape[1]):
@@ -129,7 +131,7 @@ def gather(
         step.behaviour_log_prob, step.reward = ring[1][row, env], ring[2][row, env] / reward_unit
         step.discount = 0.0 if link.next == TERMINATED else gamma
         step.time, step.truncated = link.time, link.truncated != 0
-        follows = links[row + 1 if row + 1 < size else 0, env].state == link.next
+        follows = links[row + 1 if row + 1 < len(links) else 0, env].state == link.next
         step.continues = follows and offset + 1 < length and (offset + 1) % longest_trace != 0
 
         step.next_row = t + 1 if step.continues else t

@@ -24,12 +24,14 @@ from sb3_primaldual.autograd import AutogradNetworks, split_parameters
 from sb3_primaldual.buffers import WindowBuffer
 from sb3_primaldual.compiled.networks import CompiledNetworks
 from sb3_primaldual.noise import FadingNoise
-from sb3_primaldual.policies import ScaledPolicy, with_scales
+from sb3_primaldual.policies import ScaledPolicy, default_shape, with_scales
 from sb3_primaldual.resets import ResetWatch
 from sb3_primaldual.vec_normalize import OuterScales
 
 Self = TypeVar("Self", bound="WindowedAlgorithm")
 
+# Unless its size is given, the window grows with the run: old steps mislead while π moves fast, and steady it later.
+FIRST_WINDOW, WINDOW_SHARE = 5_000, 0.25
 SMALL_MLP = 1_000_000  # parameters
 SHORTEST_SDE_PERIOD = 16  # steps; gSDE's noise would be white if short rollouts resampled it
 
@@ -47,6 +49,7 @@ class WindowedAlgorithm(OnPolicyAlgorithm):
     normalize_reward: bool
     primal_dual_format: int
     _automatic_device: bool
+    _default_shape: dict[str, Any] | None = None  # saved, so that a model keeps its shape whatever the defaults become
     _n_collected = 0  # transitions in the model's life; ``num_timesteps`` restarts with each learn()
     _mid_step = False  # the env has moved, or may have, and ``_last_obs`` has not
 
@@ -54,6 +57,8 @@ class WindowedAlgorithm(OnPolicyAlgorithm):
         # Checked here, since load() sets attributes without the constructor.
         settings.check_spaces(self.observation_space, self.action_space)
         settings.check_settings(self)
+        if not hasattr(self, "primal_dual_format"):  # new, not loaded
+            self._default_shape = default_shape(self.policy_class, self.observation_space, self.policy_kwargs)  # type: ignore[arg-type]
         self.primal_dual_format = archive.FORMAT_VERSION
         self._setup_lr_schedule()
         self.set_random_seed(self.seed)
@@ -63,8 +68,9 @@ class WindowedAlgorithm(OnPolicyAlgorithm):
             raise ValueError(
                 f"The policy must be a feed-forward ActorCriticPolicy, which {self.policy_class.__name__} is not."
             )
+        policy_kwargs = (self._default_shape or {}) | self.policy_kwargs
         self.policy = with_scales(self.policy_class)(
-            self.observation_space, self.action_space, self.lr_schedule, use_sde=self.use_sde, **self.policy_kwargs
+            self.observation_space, self.action_space, self.lr_schedule, use_sde=self.use_sde, **policy_kwargs
         )
         convolutional = any(isinstance(module, nn.modules.conv._ConvNd) for module in self.policy.modules())
         if self._automatic_device and not convolutional and sum(p.numel() for p in self.policy.parameters()) < SMALL_MLP:
@@ -161,10 +167,11 @@ class WindowedAlgorithm(OnPolicyAlgorithm):
                 if self._sde_age >= sde_period or len(self.policy.action_dist.exploration_matrices) != env.num_envs:  # type: ignore[attr-defined]
                     self._reset_noise()
                 self._sde_age += 1
-            noise = self._noise.draw(self._n_collected, self.noise_decay_steps) if gaussian else None
+            drawn = self._noise.draw(self._n_collected, self.noise_decay_steps) if gaussian else None
+            noise, log_density_over_policy = drawn or (None, None)
             actions, clipped_actions, behaviour_log_probs, values = networks.act(self._last_obs, noise, observed)
             if noise is not None:
-                behaviour_log_probs += self._noise.log_density_over_policy()
+                behaviour_log_probs += log_density_over_policy
             if observed:
                 obs_tensor = obs_as_tensor(self._last_obs, self.device)  # type: ignore[arg-type]
                 log_probs = th.from_numpy(behaviour_log_probs).to(self.device)
@@ -194,6 +201,10 @@ class WindowedAlgorithm(OnPolicyAlgorithm):
             callback.update_locals(locals())
             callback.on_rollout_end()
         self._update_scales(n_rollout_steps)
+        if vars(self)["window_size"] is None:
+            rollout_buffer.span = max(
+                n_rollout_steps, int(max(FIRST_WINDOW, WINDOW_SHARE * self._n_collected)) // env.num_envs
+            )
         return True
 
     def _follow_resets(self, env: VecEnv) -> None:
@@ -231,7 +242,7 @@ class WindowedAlgorithm(OnPolicyAlgorithm):
         progress = max(self._current_progress_remaining, 0.0)  # the last rollout overshoots the budget
         # While a window that load() or set_env() emptied refills, full rates would overfit its few steps.
         window = self.rollout_buffer
-        refilled = min(1.0, window.size() / min(self._n_collected / self.n_envs, window.buffer_size))
+        refilled = min(1.0, window.size() / min(self._n_collected / self.n_envs, window.span, window.buffer_size))
         for name, optimizer, schedule in (
             ("learning_rate", self.policy.optimizer, self.lr_schedule),
             ("value_learning_rate", self.policy.value_optimizer, self.value_lr_schedule),

@@ -307,7 +307,7 @@ def test_a_rate_that_is_a_number_decays_with_the_models_age(decay, factor):
 
 
 @pytest.mark.parametrize(
-    ("n_actions", "options", "deviation"), [(1, {}, 3), (6, {}, 1), (16, {}, 0.75), (6, {"log_std_init": 0}, 3)]
+    ("n_actions", "options", "deviation"), [(1, {}, 3), (6, {}, 0.75), (16, {}, 0.6), (6, {"log_std_init": 0}, 3)]
 )
 def test_the_first_deviation_falls_with_the_number_of_actions(n_actions, options, deviation):
     env, _ = noise_envs(1, action_space=spaces.Box(-3, 3, (n_actions,)))
@@ -317,7 +317,7 @@ def test_the_first_deviation_falls_with_the_number_of_actions(n_actions, options
 
 @pytest.mark.parametrize(
     ("n_actions", "decay", "correlation", "width"),
-    [(1, 10**9, 0.97, 2.5), (3, 10**9, 0.73, 1), (6, 10**9, 0, 1), (2, 1, 0, 1), (1, None, 0, 1)],
+    [(1, 10**9, 0.97, 2), (4, 10**9, 0.52, 1), (6, 10**9, 0, 1), (2, 2000, 0.6, 1), (2, 1, 0, 1), (1, None, 0, 1)],
 )
 def test_early_noise_is_correlated_and_stored_with_its_true_density(path, n_actions, decay, correlation, width):
     env, _ = noise_envs(400, action_space=spaces.Box(-1, 1, (n_actions,)))

@@ -17,6 +17,13 @@ def column(logs, name):
     return th.as_tensor(np.array([[step[name] for step in log] for log in logs]))
 
 
+def written_out_barrier(pi, space):
+    if isinstance(pi, th.distributions.Normal):
+        low, high = th.as_tensor(space.low).flatten(), th.as_tensor(space.high).flatten()
+        return 2 * ((2 * pi.mean - low - high) / (high - low)) ** 2
+    return th.distributions.kl_divergence(type(pi)(logits=th.zeros_like(pi.logits)), pi)
+
+
 def written_out_loss(model, policy, old_policy, logs):
     """The loss of one update on the whole window, from the envs' own records and with no code of the package's."""
     gamma, share = model.gamma, model.next_value_grad
@@ -35,33 +42,37 @@ def written_out_loss(model, policy, old_policy, logs):
     behaviour = th.as_tensor(model.rollout_buffer.log_probs[: shape[1]].T)
     new, old = distribution(policy), distribution(old_policy)
     log_prob, old_log_prob = new.log_prob(actions).reshape(shape), old.log_prob(actions).reshape(shape).detach()
-    w = (old_log_prob - behaviour).exp().clamp(max=1)
+    w = (old_log_prob - behaviour).exp().clamp(max=1) ** 0.4
 
     v, next_v, time = value("state"), value("next"), column(logs, "time")
     discount = gamma * ~column(logs, "terminated")
     delta = column(logs, "reward") / unit + discount * next_v - v
     ended = column(logs, "terminated") | column(logs, "truncated")
-    sums = [delta[:, -1]]
-    for t in reversed(range(shape[1] - 1)):
-        sums.insert(0, delta[:, t] + ~ended[:, t] * gamma * model.gae_lambda * w[:, t + 1] * sums[0])
-    delta_lambda = th.stack(sums, dim=1)
+
+    def summed(trace_lambda):
+        sums = [delta[:, -1]]
+        for t in reversed(range(shape[1] - 1)):
+            sums.insert(0, delta[:, t] + ~ended[:, t] * gamma * trace_lambda * w[:, t + 1] * sums[0])
+        return th.stack(sums, dim=1)
 
     if model.discount_occupancy:
         tail = column(logs, "truncated") * discount * next_v
         linear = ((time == 0) * v + gamma**time * w * (delta - tail)).mean()
     else:
         linear = ((1 - gamma) * value("first") + w * delta).mean()
-    target = delta_lambda + v
+    target = summed(model.gae_lambda) + v
     penalty = (w * (share * target + (1 - share) * target.detach() - v) ** 2).mean()
 
-    advantage = delta_lambda.detach()
+    advantage = summed(model.advantage_lambda).detach()
+    ratio = (old_log_prob - behaviour).exp().clamp(max=3) * (log_prob - old_log_prob).exp()
     if model.normalize_advantage:
-        advantage = (advantage - advantage.mean()) / advantage.std(correction=0)
-    gain = ((old_log_prob - behaviour).exp().clamp(max=3) * (log_prob - old_log_prob).exp() * advantage).mean()
+        advantage = (advantage - ((ratio * advantage).sum() / ratio.sum()).detach()) / advantage.std(correction=0)
+    gain = (ratio * advantage).mean()
     parts = [each.distribution if isinstance(each.distribution, list) else [each.distribution] for each in (old, new)]
     kl = sum(th.distributions.kl_divergence(*pair).sum() for pair in zip(*parts, strict=True)) / w.numel()
     primal = model.linear_coef * linear + model.penalty_coef * penalty
-    return primal - gain + model.kl_coef * kl - model.ent_coef * new.entropy().mean()
+    barrier = sum(written_out_barrier(part, model.action_space).sum() for part in parts[1]) / w.numel()
+    return primal - gain + model.kl_coef * kl - model.ent_coef * new.entropy().mean() + model.barrier_coef * barrier
 
 
 @pytest.mark.parametrize("discount_occupancy", [True, False])
@@ -128,7 +139,7 @@ def test_an_episodes_linear_terms_telescope_to_its_return(truncated):
     steps["reward"], steps["discount"], steps["time"], steps["next_row"] = rng.normal(size=n), gamma, range(n), range(1, n + 1)
     steps["truncated"][-1], steps["discount"][-1] = truncated, gamma * truncated
     values = rng.normal(size=n + 1).astype(np.float32)
-    delta, _, weight = lagrangian.residuals(steps, values, np.zeros(n), 0.0)
+    delta, weight = lagrangian.residuals(steps, values, np.zeros(n))
     initial_value, residual, d_values = lagrangian.linear_terms(steps, values, delta, weight, gamma, True)
     assert n * (initial_value + residual) == pytest.approx(steps["reward"] @ gamma ** np.arange(n))
     np.testing.assert_allclose(d_values, 0, atol=1e-12)
@@ -149,7 +160,7 @@ def test_the_lagrangian_has_the_value_of_the_lp_at_its_solution(seed):
 
     def lagrangian_at(v):
         values = np.append(v[s], v).astype(np.float32)
-        delta = lagrangian.residuals(steps, values, np.zeros(n), 0.0)[0]
+        delta = lagrangian.residuals(steps, values, np.zeros(n))[0]
         initial_value, residual, d_values = lagrangian.linear_terms(steps, values, delta, mu, gamma, False)
         return initial_value, residual, np.bincount(np.append(s, range(n_states)), d_values)
 

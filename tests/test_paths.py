@@ -34,7 +34,8 @@ def test_both_paths_take_the_same_update(seed):
     action_space = pick(*list(ACTION_SPACES.values())[:3], spaces.Discrete(20), spaces.Box(-3, 1, (2, 7)))
     env, _ = noise_envs(pick(1, 2, 5), observation_space=observation_space, action_space=action_space)
     settings = {
-        name: rng.random() for name in ("gamma", "gae_lambda", "linear_coef", "next_value_grad", "kl_coef", "ent_coef")
+        name: rng.random()
+        for name in ("gamma", "gae_lambda", "linear_coef", "next_value_grad", "kl_coef", "ent_coef", "barrier_coef")
     }
     switches = ("normalize_advantage", "normalize_observation", "normalize_reward", "discount_occupancy")
     settings |= {name: pick(True, False) for name in switches}

@@ -9,6 +9,7 @@ from gymnasium import spaces
 
 from sb3_primaldual.errors import DivergenceError
 from sb3_primaldual.jit import kernel
+from sb3_primaldual.lagrangian import MEAN_BARRIER
 
 HALF_LOG_2PI = 0.5 * np.log(2 * np.pi)
 
@@ -72,17 +73,21 @@ def _backward_categorical(
     d_log_prob: np.ndarray,
     d_kl: float,
     d_entropy: float,
+    d_barrier: float,
 ) -> np.ndarray:
     d_logits = np.empty(new.shape[1:], np.float32)
     for i in range(len(actions)):
         for head in range(len(edges) - 1):
-            entropy = 0.0
+            entropy, uniform = 0.0, 1 / (edges[head + 1] - edges[head])
             for j in range(edges[head], edges[head + 1]):
                 entropy -= new[1, i, j] * new[0, i, j]
             for j in range(edges[head], edges[head + 1]):
                 p, taken = new[1, i, j], j - edges[head] == actions[i, head]
                 d_logits[i, j] = (
-                    d_log_prob[i] * (taken - p) + d_kl * (p - old[1, i, j]) - d_entropy * p * (new[0, i, j] + entropy)
+                    d_log_prob[i] * (taken - p)
+                    + d_kl * (p - old[1, i, j])
+                    - d_entropy * p * (new[0, i, j] + entropy)
+                    + d_barrier * (p - uniform)
                 )
     return d_logits
 
@@ -139,20 +144,24 @@ def _backward_gaussian(
     d_log_prob: np.ndarray,
     d_kl: float,
     d_entropy: float,
+    d_barrier: float,
+    units: tuple[np.ndarray, ...],
     d_log_std: np.ndarray,
 ) -> np.ndarray:
-    d_mean = np.empty_like(mean)
+    """Return the derivative in the head's outputs, and write that in the log deviations to ``d_log_std``."""
+    centre, radius, bounded = units
+    d_outputs = np.empty_like(mean)
     for j in range(len(log_std)):
         precision, old_variance = np.exp(-2.0 * log_std[j]), np.exp(2.0 * old_log_std[j])
-        total = 0.0
+        total, pull = 0.0, d_barrier * 2 * MEAN_BARRIER * bounded[j] / radius[j]
         for i in range(len(actions)):
             error, drift = actions[i, j] - mean[i, j], mean[i, j] - old_mean[i, j]
-            d_mean[i, j] = (d_log_prob[i] * error + d_kl * drift) * precision
+            d_outputs[i, j] = radius[j] * (d_log_prob[i] * error + d_kl * drift) * precision + pull * (mean[i, j] - centre[j])
             total += (
                 d_log_prob[i] * (error**2 * precision - 1) + d_kl * (1 - (old_variance + drift**2) * precision) + d_entropy
             )
         d_log_std[j] = total
-    return d_mean
+    return d_outputs
 
 
 class _Noise:
@@ -199,10 +208,16 @@ class Gaussian:
     """A diagonal Gaussian, with the methods of ``Categorical``. Its ``parameters`` are means and log deviations."""
 
     def __init__(
-        self, space: spaces.Box, centre: np.ndarray, radius: np.ndarray, log_std: np.ndarray, d_log_std: np.ndarray
+        self,
+        space: spaces.Box,
+        centre: np.ndarray,
+        radius: np.ndarray,
+        bounded: np.ndarray,
+        log_std: np.ndarray,
+        d_log_std: np.ndarray,
     ) -> None:
         self.bounds = np.stack([space.low.ravel(), space.high.ravel()]).astype(np.result_type(space.dtype, np.float32))
-        self.centre, self.radius, self.log_std, self.d_log_std = centre, radius, log_std, d_log_std
+        self.centre, self.radius, self.bounded, self.log_std, self.d_log_std = centre, radius, bounded, log_std, d_log_std
         self.noise = _Noise(len(log_std), th.Tensor.normal_)
 
     def sample(self, outputs: np.ndarray, deterministic: bool, noise: np.ndarray | None) -> tuple[np.ndarray, ...]:
@@ -221,4 +236,4 @@ class Gaussian:
         return _evaluate_gaussian(*new, *old, actions)
 
     def backward(self, new: Any, old: Any, actions: np.ndarray, *derivatives: Any) -> np.ndarray:
-        return self.radius * _backward_gaussian(*new, *old, actions, *derivatives, self.d_log_std)
+        return _backward_gaussian(*new, *old, actions, *derivatives, (self.centre, self.radius, self.bounded), self.d_log_std)

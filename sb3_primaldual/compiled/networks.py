@@ -75,8 +75,9 @@ class CompiledNetworks:
         self.distribution: Categorical | Gaussian
         if isinstance(space, spaces.Box):
             log_std, units = policy.log_std, policy.action_units
-            centre, radius = (units.centre, units.radius) if units else (th.zeros_like(log_std), th.ones_like(log_std))
-            tensors = (centre, radius, log_std.detach(), self.actor.grads[log_std])
+            zeros = th.zeros_like(log_std)
+            scales = (units.centre, units.radius, units.bounded) if units else (zeros, zeros + 1, zeros)
+            tensors = (*scales, log_std.detach(), self.actor.grads[log_std])
             self.distribution = Gaussian(space, *(tensor.numpy() for tensor in tensors))
         else:
             self.distribution = Categorical(space)
@@ -127,9 +128,15 @@ class CompiledNetworks:
         return self.critic.forward(self.features).reshape(-1), *self.distribution.evaluate(*self.evaluated)
 
     def descend(
-        self, d_values: np.ndarray, d_log_prob: np.ndarray, d_kl: float, d_entropy: float, max_grad_norm: float
+        self,
+        d_values: np.ndarray,
+        d_log_prob: np.ndarray,
+        d_kl: float,
+        d_entropy: float,
+        d_barrier: float,
+        max_grad_norm: float,
     ) -> None:
-        d_outputs = self.distribution.backward(*self.evaluated, d_log_prob, d_kl, d_entropy)
+        d_outputs = self.distribution.backward(*self.evaluated, d_log_prob, d_kl, d_entropy, d_barrier)
         actor_norm = self.actor.backward(self.features[: len(d_outputs)], d_outputs)
         critic_norm = self.critic.backward(self.features, d_values.astype(np.float32).reshape(-1, 1))
         if not actor_norm + critic_norm < np.inf:

@@ -23,11 +23,9 @@ PEERS = ("a2c", "ppo", "trpo")
 # Two unsolved seeds settle a median of three.
 CAPS = {
     ("Pendulum-v1", "a2c"): {"episodes": 750, "steps": 1_000_000},
-    ("LunarLander-v3", "ppo"): {"steps": 250_000},
     ("Hopper-v4", "a2c"): {"steps": 200_000, "seeds": 2},
     ("Hopper-v4", "ppo"): {"steps": 200_000, "seeds": 2},
-    ("HalfCheetah-v4", "a2c"): {"steps": 200_000, "seeds": 2},
-    ("HalfCheetah-v4", "trpo"): {"steps": 200_000, "seeds": 2},
+    ("HalfCheetah-v4", "a2c"): {"steps": 400_000, "seeds": 2},
 }
 LONG_RUNS = dict(zip(THRESHOLDS, (80_000, 30_000, 35_000, 65_000, 30_000, 400_000, 1_000_000, 1_000_000), strict=True))
 HELD_OUT = ("Taxi-v4", "FrozenLake8x8-v1", "InvertedDoublePendulum-v5", "Reacher-v5", "Walker2d-v5", "Ant-v5")
