@@ -11,7 +11,7 @@ from typing import Any
 
 from stable_baselines3.common.save_util import open_path
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FORMAT_KEY = "primal_dual_format"  # an attribute of the model, so SB3 writes it to the zip's "data"
 
 
@@ -38,8 +38,8 @@ def write_whole(path: str | os.PathLike[str] | io.BufferedIOBase, content: io.By
         partial.unlink(missing_ok=True)
 
 
-def read_checked(path: Any) -> io.BytesIO:
-    """Return the file's content, having refused, before any pickle runs, a file that is damaged or not ours."""
+def read_checked(path: Any) -> tuple[io.BytesIO, int]:
+    """Return the file's content and format, having refused, before any pickle runs, one that is damaged or not ours."""
     if isinstance(path, (str, os.PathLike)):
         # With a folder of the same name beside it, SB3 would try to open the folder.
         with open_path(f"{path}.zip" if Path(path).is_dir() else Path(path), "r", suffix="zip") as file:
@@ -65,4 +65,9 @@ def read_checked(path: Any) -> io.BytesIO:
         raise ValueError(
             f"{path} has format version {data[FORMAT_KEY]}, and this release reads {FORMAT_VERSION}. Upgrade sb3-primaldual."
         )
-    return content
+    return content, data[FORMAT_KEY]
+
+
+def missing_settings(model: Any, version: int) -> dict[str, Any]:
+    """The settings that a file of this format lacks, with the values that it was trained at."""
+    return {"advantage_lambda": model.gae_lambda, "barrier_coef": 0.0, "min_std": 0.0} if version == 1 else {}

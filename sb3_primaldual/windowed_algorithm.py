@@ -287,4 +287,8 @@ class WindowedAlgorithm(OnPolicyAlgorithm):
         """Load as SB3 does. The file holds pickles, so loading it runs its code: load only files that you trust."""
         known = [name for base in cls.__mro__ for name in inspect.signature(base.__init__).parameters]  # type: ignore[misc]
         settings.refuse_unknown(kwargs, known)
-        return super().load(archive.read_checked(path), env, device, custom_objects, print_system_info, force_reset, **kwargs)
+        content, version = archive.read_checked(path)
+        model = super().load(content, env, device, custom_objects, print_system_info, force_reset, **kwargs)
+        for name, value in archive.missing_settings(model, version).items():
+            setattr(model, name, kwargs.get(name, value))
+        return model

@@ -123,6 +123,21 @@ def test_a_model_of_format_1_opens_whole():
     assert model._n_updates > expected["n_updates"]
 
 
+def test_a_model_of_format_1_gains_no_term_unless_asked():
+    model = PrimalDualAC.load(STORED / "model_format_1.zip", min_std=0.2)
+    assert (model.advantage_lambda, model.barrier_coef, model.min_std) == (0.9, 0, 0.2)
+
+
+@pytest.mark.parametrize(("version", "value_width"), [(1, 64), (2, 128)])
+def test_a_model_with_many_inputs_keeps_its_shape(version, value_width, tmp_path):
+    expected = json.loads((STORED / f"wide_model_format_{version}.json").read_text())
+    PrimalDualAC.load(STORED / f"wide_model_format_{version}.zip").save(tmp_path / "again")
+    model, observations = PrimalDualAC.load(tmp_path / "again"), np.float32(expected["observations"])
+    assert model.policy.value_net.in_features == value_width
+    np.testing.assert_allclose(model.predict(observations, deterministic=True)[0], expected["actions"], atol=1e-5)
+    np.testing.assert_allclose(values(model, observations), expected["values"], rtol=1e-4)
+
+
 def test_the_rates_rise_as_the_window_refills(tmp_path):
     tiny_model(window_size=32, learning_rate=1e-3, rate_decay_steps=None).learn(64).save(tmp_path / "model")
     model = PrimalDualAC.load(tmp_path / "model", Noise())
