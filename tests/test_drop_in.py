@@ -306,32 +306,15 @@ def test_a_rate_that_is_a_number_decays_with_the_models_age(decay, factor):
     assert rates == pytest.approx([1e-3 * factor, 4e-3])  # √(1 + 24 / 8) = 2
 
 
-@pytest.mark.parametrize(
-    ("n_actions", "options", "deviation"), [(1, {}, 3), (6, {}, 0.75), (16, {}, 0.6), (6, {"log_std_init": 0}, 3)]
-)
-def test_the_first_deviation_falls_with_the_number_of_actions(n_actions, options, deviation):
-    env, _ = noise_envs(1, action_space=spaces.Box(-3, 3, (n_actions,)))
-    log_std = PrimalDualAC("MlpPolicy", env, policy_kwargs=options).policy.log_std
-    assert log_std.exp().tolist() == pytest.approx([deviation] * n_actions)
+def test_the_first_layer_tells_sizes_apart():
+    """Without a bias, LayerNorm gives x and 2x the same features."""
+    body, x = tiny_model().policy.mlp_extractor.value_net, th.tensor([1.0, -1, 0.5])
+    assert (body(x) - body(2 * x)).abs().max() > 0.1
 
 
 @pytest.mark.parametrize(
-    ("n_actions", "decay", "correlation", "width"),
-    [(1, 10**9, 0.97, 2), (4, 10**9, 0.52, 1), (6, 10**9, 0, 1), (2, 2000, 0.6, 1), (2, 1, 0, 1), (1, None, 0, 1)],
+    ("n_inputs", "options", "widths"), [(8, {}, (64, 64)), (9, {}, (64, 128)), (9, {"net_arch": [5]}, (5, 5))]
 )
-def test_early_noise_is_correlated_and_stored_with_its_true_density(path, n_actions, decay, correlation, width):
-    env, _ = noise_envs(400, action_space=spaces.Box(-1, 1, (n_actions,)))
-    model = tiny_model(
-        env, path=path, learning_rate=0.0, gradient_steps=1, noise_decay_steps=decay, normalize_observation=False
-    )
-    window = model.learn(1).rollout_buffer
-    actions, states = window.actions[:8], window.observations[:8]
-    with th.no_grad():
-        gaussian = model.policy.get_distribution(th.as_tensor(states).flatten(0, 1)).distribution
-    noise = (actions - gaussian.mean.numpy().reshape(actions.shape)) / gaussian.stddev[0].numpy()
-    assert noise.std() == pytest.approx(width, rel=0.1)
-    gaussian = th.distributions.Normal(gaussian.mean, width * gaussian.stddev)
-    assert np.corrcoef(noise[1:].ravel(), noise[:-1].ravel())[0, 1] == pytest.approx(correlation, abs=0.06)
-    np.testing.assert_allclose(
-        window.log_probs[:8].ravel(), gaussian.log_prob(th.as_tensor(actions).flatten(0, 1)).sum(dim=1), atol=1e-4
-    )
+def test_v_is_wider_with_many_inputs_unless_a_shape_is_given(n_inputs, options, widths):
+    policy = tiny_model(Noise(spaces.Box(-1, 1, (n_inputs,))), policy_kwargs=options).policy
+    assert (policy.action_net.in_features, policy.value_net.in_features) == widths

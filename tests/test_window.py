@@ -165,3 +165,13 @@ def test_a_window_that_cannot_fit_is_refused_and_the_default_fits():
     before = psutil.Process().memory_info().rss
     assert PrimalDualAC("CnnPolicy", env).window_size == 2**30 // (3 * 210 * 160)
     assert psutil.Process().memory_info().rss - before < 2**29
+
+
+@pytest.mark.parametrize(("steps", "given", "expected"), [(8000, None, 5000), (24_000, None, 6000), (8000, 7000, 7000)])
+def test_an_unset_window_is_the_last_quarter_of_the_run(steps, given, expected):
+    env, inner = noise_envs(4)
+    window = tiny_model(env, n_steps=500, gradient_steps=1, window_size=given).learn(steps).rollout_buffer
+    last = {step["reward"] for each in inner for step in each.log[-expected // 4 :]}
+    for batch_size, n_batches in ((None, 1), (1000, 400)):
+        batches = window.sample_batches(n_batches, batch_size, 8, 0.9, 1.0, False)
+        assert set(np.concatenate([steps["reward"] for steps, _, _ in batches])) == last

@@ -171,11 +171,11 @@ def limits():
 
 
 def growth():
-    print_header("Steps so far", "µs a step, default window", "µs a step, 10 times that", "Resident MiB, both together")
+    print_header("Steps so far", "µs a step, default window", "µs a step, a window of 163,840", "Resident MiB, both together")
     small = PrimalDualAC("MlpPolicy", "CartPole-v1", seed=0)
-    large = PrimalDualAC("MlpPolicy", "CartPole-v1", seed=0, window_size=10 * small.window_size)
+    large = PrimalDualAC("MlpPolicy", "CartPole-v1", seed=0, window_size=163_840)
     for _ in range(4):
-        times = race(*(learning(model, small.window_size // 2) for model in (small, large)), rounds=7)
+        times = race(*(learning(model, 8192) for model in (small, large)), rounds=7)
         print_row(
             f"{large.num_timesteps:,}", *(f"{x:.0f}" for x in times), f"{psutil.Process().memory_info().rss / 2**20:.1f}"
         )
