@@ -8,6 +8,8 @@ import math
 
 import numpy as np
 
+from sb3_primaldual.jit import kernel
+
 NEGLIGIBLE_CORRELATION = 0.01
 # The noise on a single action starts this many times wider than π's own. A π that wide would push its mean to the bounds.
 FIRST_WIDENING = 2.0
@@ -23,6 +25,18 @@ def correlation_schedule(n_actions: int) -> tuple[float, float]:
     A single action needs long pushes at first, to find a distant reward. A gait goes on gaining from changes of a few steps.
     """
     return (0.97, 5 / 3) if n_actions == 1 else (min(max(1 - 0.03 * n_actions**2, 0.0), 0.6), 100.0)
+
+
+@kernel
+def _advance(last: np.ndarray, fresh: np.ndarray, correlation: float, widening: float) -> tuple[np.ndarray, np.ndarray]:
+    """Move the process on in place. Return the noise, and by env half its square less half that of the process."""
+    noise, excess = np.empty_like(last), np.zeros(len(last), np.float32)
+    for i, j in np.ndindex(last.shape):
+        last[i, j] = np.float32(correlation) * last[i, j] + fresh[i, j]
+        noise[i, j] = np.float32(widening) * last[i, j]
+        excess[i] += last[i, j] ** 2
+    excess *= np.float32(0.5 * (widening**2 - 1))
+    return noise, excess
 
 
 class FadingNoise:
@@ -43,7 +57,7 @@ class FadingNoise:
         correlation = self.first_correlation * math.exp(-age / self.lifetime)
         if correlation < NEGLIGIBLE_CORRELATION:
             return None
-        self.last *= correlation
-        self.last += np.random.normal(0, math.sqrt(1 - correlation**2), self.last.shape)
+        fresh = np.random.normal(0, math.sqrt(1 - correlation**2), self.last.shape)
         widening = 1 + (self.first_widening - 1) * math.exp(-age)
-        return widening * self.last, (0.5 * (widening**2 - 1) * self.last**2 - math.log(widening)).sum(axis=1)
+        noise, excess = _advance(self.last, fresh, correlation, widening)
+        return noise, excess - noise.shape[1] * math.log(widening)
