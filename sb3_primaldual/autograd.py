@@ -136,7 +136,7 @@ class AutogradNetworks:
         if isinstance(distribution, list):
             return sum(map(self._barrier, distribution))
         if isinstance(distribution, th.distributions.Categorical):
-            return -distribution.logits.mean(dim=1)
+            return -distribution.logits.mean(dim=-1, keepdim=True).flatten(1).sum(dim=1)
         if isinstance(distribution, th.distributions.Bernoulli):
             return -(logsigmoid(distribution.logits) + logsigmoid(-distribution.logits)).sum(dim=1) / 2
         if units := self.policy.action_units:

@@ -62,7 +62,7 @@ class PrimalDualAC(WindowedAlgorithm):
     :param verbose: 1 prints the logs, and which path trains and why.
     :param seed: Seeds the networks, the sampling and the environment.
     :param device: ``"auto"`` keeps MLPs of under a million parameters on the CPU, and otherwise takes a GPU if there is one.
-    :param advantage_lambda: λ of δ^λ in the step of π, where a shorter sum has less noise. Unset, ``gae_lambda``⁷.
+    :param advantage_lambda: λ of δ^λ in the step of π, where a shorter sum has less noise. Unset, ``gae_lambda ** 7``.
     :param barrier_coef: The weight of a term that keeps π from saturating, where it could no longer learn: KL(uniform ‖ π)
         for discrete actions, and twice the squared mean, in half ranges from the middle, for bounded continuous ones.
     :param min_std: Training takes the deviation of a continuous action no lower than this, in the units of ``log_std_init``.
