@@ -176,6 +176,8 @@ class PrimalDualAC(WindowedAlgorithm):
         batches = self.rollout_buffer.sample_batches(
             self.gradient_steps, self.batch_size, self.sequence_length, gamma, unit, not self.discount_occupancy
         )
+        n = len(batches[0].steps)  # the same in each minibatch
+        d_kl, d_entropy, d_barrier = self.kl_coef / n, -self.ent_coef / n, self.barrier_coef / n
         log_std_floor = self.policy.log_std_floor(self.min_std)
         # π_old on each minibatch, taken before π moves. On the first, it is π itself.
         old_policies = [None, *(networks.old_policy(self._observations(slots), actions) for _, actions, slots in batches[1:])]
@@ -197,7 +199,6 @@ class PrimalDualAC(WindowedAlgorithm):
             # Dual: π ascends  E[δ]  −  kl_coef × KL(π_old ‖ π)  +  ent_coef × entropy  −  barrier_coef × barrier.
             advantage = lagrangian.lambda_sums(steps, delta, weight, advantage_lambda)
             gain, d_gain = lagrangian.dual_term(steps, log_prob, old_log_prob, advantage, self.normalize_advantage)
-            d_kl, d_entropy, d_barrier = (coef / len(steps) for coef in (self.kl_coef, -self.ent_coef, self.barrier_coef))
             networks.descend(d_values, -d_gain, d_kl, d_entropy, d_barrier, self.max_grad_norm)
             self._n_updates += 1
         if log_std_floor is not None:

@@ -54,8 +54,8 @@ class Bandit(gym.Env):
         return np.zeros(3, np.float32), float(np.sum(self.reward(action))), True, False, {}
 
 
-def settled_policy(env, steps=6000, **settings):
-    model = PrimalDualAC("MlpPolicy", env, seed=0, **settings).learn(steps)
+def settled_policy(env, **settings):
+    model = PrimalDualAC("MlpPolicy", env, seed=0, **settings).learn(6000)
     with th.no_grad():
         return model.policy.get_distribution(th.zeros(1, 3)).distribution
 
@@ -70,14 +70,15 @@ def test_the_barrier_leaves_the_worse_arm_its_derived_share():
 def test_the_barrier_pulls_only_bounded_actions_to_the_middle(path):
     space = spaces.Box(np.float32([2, -1e9]), np.float32([6, 1e9]))
     env, _ = noise_envs(1, action_space=space)
-    model = tiny_model(env, path=path, gradient_steps=1, max_grad_norm=np.inf, learning_rate=0.0).learn(8)
+    model = tiny_model(
+        env, path=path, gradient_steps=1, max_grad_norm=np.inf, learning_rate=0.0, value_learning_rate=0.0
+    ).learn(8)
     model.policy.action_net.weight.data.zero_()
     model.policy.action_net.bias.data.fill_(0.5)
 
     def gradient(barrier_coef):
         np.random.seed(0)
-        model.barrier_coef, model.value_learning_rate = barrier_coef, 0.0
-        model._setup_lr_schedule()
+        model.barrier_coef = barrier_coef
         model.train()
         return model.policy.action_net.bias.grad.clone()
 
