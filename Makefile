@@ -31,3 +31,11 @@ $(VENV)/installed: pyproject.toml
 $(VENV)/installed-%: $(VENV)/installed
 	$(BIN)/pip install --quiet $(PINS) --editable ".[$*]"
 	touch $@
+
+# Box2D and dm-tree have no wheels, and their builds need tools that they do not declare.
+$(VENV)/installed-bench: $(VENV)/installed
+	$(BIN)/pip install --quiet swig setuptools cmake pybind11
+	PATH="$(abspath $(BIN)):$$PATH" CMAKE_TOOLCHAIN_FILE="$(abspath tests/benchmarks/dm_tree.cmake)" \
+		CMAKE_PREFIX_PATH="$$($(BIN)/pybind11-config --cmakedir)" $(BIN)/pip install --quiet --no-build-isolation box2d-py dm-tree
+	$(BIN)/pip install --quiet $(PINS) --editable ".[bench]"
+	touch $@

@@ -18,4 +18,4 @@ class ResetWatch:
 
     def happened(self) -> bool:
         """Whether any env was reset since the last ``mark``."""
-        return not all(map(operator.is_, self.infos, getattr(self.env, "reset_infos", ())))
+        return not all(map(operator.is_, self.infos, getattr(self.env, "reset_infos", ()), strict=False))

@@ -86,7 +86,7 @@ def test_it_trains_every_parameter_and_comes_back_from_a_file(variant):
     model = tiny_model(env, **VARIANTS[variant])
     before = [parameter.clone() for parameter in model.policy.parameters()]
     model.learn(48)
-    assert not any(map(th.equal, before, model.policy.parameters())) and weights(model).isfinite().all()
+    assert not any(map(th.equal, before, model.policy.parameters(), strict=True)) and weights(model).isfinite().all()
     assert all(step["action"] in BOX for step in inner[0].log)
     optimizers = (model.policy.optimizer, model.policy.value_optimizer)
     assert sorted(id(p) for each in optimizers for p in each.param_groups[0]["params"]) == sorted(

@@ -17,7 +17,7 @@ from sb3_primaldual.experiments.plan import Job, check_whole_numbers
 from sb3_primaldual.experiments.store import Outcome, Run, is_done, load_jobs, save_run
 from sb3_primaldual.experiments.worker import train
 
-Results = Generator[tuple[Job, Outcome], None, None]
+Results = Generator[tuple[Job, Outcome]]
 
 
 def run_jobs(jobs: Sequence[Job], out: Path, n_jobs: int | None = None, cluster: str | None = None) -> list[Run]:

@@ -33,7 +33,7 @@ class Outcome:
     episodes: list[tuple[int, float, float, int]] = field(default_factory=list)
     files: dict[str, bytes] = field(default_factory=dict)
 
-    def fail(self, status: Status, error: BaseException) -> "Outcome":
+    def fail(self, status: Status, error: BaseException) -> Outcome:
         self.status = status
         self.error = f"{type(error).__name__}: {error}"
         self.traceback = "".join(traceback.format_exception(error))

@@ -64,7 +64,7 @@ class MDP:
         self.transitions.eliminate_zeros()
 
     @classmethod
-    def from_env(cls, env: gymnasium.Env, gamma: float) -> "MDP":
+    def from_env(cls, env: gymnasium.Env, gamma: float) -> MDP:
         """The MDP in the table ``env.unwrapped.P``. Wrappers, the time limit among them, are not part of it."""
         transitions, rewards, terminations = read_table(env)
         return cls(transitions, rewards, gamma, terminations=terminations)

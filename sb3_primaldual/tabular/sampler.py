@@ -17,7 +17,7 @@ class Sampler(NamedTuple):
     cumulative: np.ndarray
 
     @classmethod
-    def from_mdp(cls, mdp: MDP) -> "Sampler":
+    def from_mdp(cls, mdp: MDP) -> Sampler:
         """Tabulate the MDP, in memory linear in its non-zero transitions."""
         table = sparse.hstack([mdp.transitions, sparse.csr_array(mdp.terminations.reshape(-1, 1))], format="csr")
         starts = table.indptr.astype(np.int64)

@@ -6,7 +6,7 @@ if TYPE_CHECKING:
     import optuna
 
 
-def sample_params(trial: "optuna.Trial", n_actions: int, n_envs: int, additional_args: dict[str, Any]) -> dict[str, Any]:
+def sample_params(trial: optuna.Trial, n_actions: int, n_envs: int, additional_args: dict[str, Any]) -> dict[str, Any]:
     """Draw one trial's constructor arguments. The signature is the Zoo's."""
     trial.suggest_float("learning_rate", 1e-4, 3e-3, log=True)
     trial.suggest_float("value_learning_rate", 1e-4, 1e-2, log=True)

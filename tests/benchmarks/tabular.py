@@ -154,7 +154,8 @@ def terms() -> None:
                 for seed, mdp in zip(SEEDS, mdps, strict=True)
             ]
             gaps = gaps_left(problem, 0.9, [solution.policy for solution in found])
-            print_row(problem, name, closed(gaps), f"{100 * np.mean(list(map(occupancy_error, mdps, found))):.1f}")
+            errors = list(map(occupancy_error, mdps, found, strict=True))
+            print_row(problem, name, closed(gaps), f"{100 * np.mean(errors):.1f}")
 
 
 def figure() -> None:

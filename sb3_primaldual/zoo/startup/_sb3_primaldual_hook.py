@@ -1,7 +1,7 @@
 """Registers ``--algo primaldual`` when a program imports the RL Zoo, which has no plugin mechanism.
 
 Installed at the top of site-packages, where ``sb3_primaldual.pth`` imports it at every start of Python.
-So it imports nothing until the Zoo is imported, and its annotations are strings.
+So it imports nothing until the Zoo is imported, not even for its annotations.
 """
 
 import sys
@@ -19,7 +19,7 @@ class ZooFinder:
     """Finds the Zoo's modules as Python would, and extends each once it has run."""
 
     @staticmethod
-    def find_spec(name: str, path: "Sequence[str] | None", target: "ModuleType | None" = None) -> "ModuleSpec | None":
+    def find_spec(name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name not in ZOO_MODULES:
             return None
         from importlib.machinery import PathFinder
@@ -29,7 +29,7 @@ class ZooFinder:
             return None
         run = spec.loader.exec_module
 
-        def run_and_extend(module: "ModuleType") -> None:
+        def run_and_extend(module: ModuleType) -> None:
             run(module)
             try:
                 from sb3_primaldual.zoo import EXTENSIONS
