@@ -137,6 +137,23 @@ def test_an_environment_without_a_table_is_refused_by_name():
         MDP.from_env("FrozenLake-v1", 0.9)
 
 
+@pytest.mark.parametrize(
+    ("env", "name"),
+    [
+        (gymnasium.make("Taxi-v4", fickle_passenger=True), "fickle_passenger"),
+        (gymnasium.wrappers.ClipReward(gymnasium.make("Taxi-v4"), -1, 1), "ClipReward"),
+        (gymnasium.wrappers.TimeLimit(gymnasium.wrappers.StickyAction(gymnasium.make("Taxi-v4"), 0.5), 9), "StickyAction"),
+    ],
+)
+def test_what_the_table_does_not_describe_is_refused_by_name(env, name):
+    with pytest.raises(ValueError, match=f"Taxi-v4 does not describe.* {name}"):
+        MDP.from_env(env, 0.9)
+
+
+def test_rain_is_in_the_table_of_taxi():
+    assert MDP.from_env(gymnasium.make("Taxi-v4", is_rainy=True), 0.9).transitions.nnz > 500 * 6
+
+
 @pytest.mark.parametrize("outcomes", [[(1.0, 16, 0.0, False)], [(1.0, 3)], None])
 def test_a_broken_table_is_refused_with_the_place_named(outcomes):
     env = gymnasium.make("FrozenLake-v1")
