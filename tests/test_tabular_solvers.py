@@ -3,7 +3,9 @@
 import _thread
 import itertools
 import threading
+import time
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import gymnasium
 import numpy as np
@@ -12,8 +14,10 @@ from gymnasium.envs.toy_text import CliffWalkingEnv
 from scipy import sparse
 
 from sb3_primaldual.tabular import MDP, solve, solve_exact
+from sb3_primaldual.tabular.penalised import PenalisedMethod
 from sb3_primaldual.tabular.sampler import Sampler
 from sb3_primaldual.tabular.solution import certify
+from sb3_primaldual.tabular.wang import WangMethod
 
 
 def random_mdp(seed, n_states, n_actions, gamma=0.9, episodic=False, scale=1.0, shift=0.0):
@@ -77,9 +81,78 @@ def test_the_cliff_walk_takes_thirteen_steps(solver):
     assert mdp.evaluate(solution.policy)[start] == pytest.approx(cost, abs=1e-2)
 
 
-def test_the_exact_solver_gives_up_at_its_time_limit():
-    with pytest.raises(TimeoutError, match="2000 states"):
-        solve_exact(sparse_mdp(2000), time_limit=1e-6)
+def value_iteration(mdp):
+    """Slow, but a maximum never mixes in the rounding of a huge cost. The MDP's γ must be at most 0.9."""
+    values = np.zeros(mdp.n_states)
+    for _ in range(1000):
+        values = (mdp.rewards + mdp.gamma * (mdp.transitions @ values).reshape(mdp.rewards.shape)).max(axis=1)
+    return values
+
+
+def lake_with_cost(where, cost):
+    lake = frozen_lake()
+    rewards = lake.rewards.copy()
+    if where == "holes":  # only the top row can avoid them for ever, and it earns a little in its corner
+        rewards -= cost * (lake.terminations - lake.rewards).round(9)
+        rewards[3] += 0.1
+    else:
+        rewards[{"action": (0, 0), "state": 13}[where]] = -cost
+    return MDP(lake.transitions, rewards, lake.gamma, terminations=lake.terminations)
+
+
+@pytest.mark.parametrize("cost", [1e3, 1e9, 1e30])
+@pytest.mark.parametrize("where", ["action", "state", "holes"])
+def test_a_huge_cost_leaves_the_other_rewards_their_say(where, cost):
+    mdp = lake_with_cost(where, cost)
+    best, exact, sampled = value_iteration(mdp), solve_exact(mdp), solve(mdp, 2 * 10**6, seed=0)
+    for values in (exact.values, mdp.evaluate(exact.policy)):
+        np.testing.assert_allclose(values, best, rtol=1e-9, atol=1e-12)
+    for values in (sampled.values, mdp.evaluate(sampled.policy)):
+        np.testing.assert_allclose(values, best, rtol=0.05, atol=0.005)
+
+
+@pytest.mark.parametrize("method", ["penalised", "theory"])
+def test_a_forbidden_action_is_never_taken_and_its_cost_changes_nothing(method):
+    dear, dearer = (solve(lake_with_cost("action", cost), 10**4, seed=0, method=method) for cost in (1e3, 1e300))
+    assert dear.policy[0, 0] == 0 and dear.duality_gap == dearer.duality_gap
+    np.testing.assert_array_equal(dear.values, dearer.values)
+
+
+def test_a_cost_that_the_future_repays_is_paid():
+    # Paying 8 leads to 1 a step for ever, which is worth 9 now.
+    mdp = MDP([[[1, 0], [0, 1]], [[0, 1], [0, 1]]], [[0, -8], [1, 1]], 0.9)
+    assert solve(mdp, 10**5, seed=0).policy[0, 1] > 0.99
+
+
+def test_a_large_mdp_is_solved_exactly_beside_a_ruinous_state():
+    mdp = sparse_mdp(1000)
+    mdp.rewards[0] = -1e30
+    np.testing.assert_allclose(solve_exact(mdp).values, value_iteration(mdp), rtol=1e-9)
+
+
+def test_a_huge_constant_in_all_rewards_changes_no_choice():
+    plain, shifted = (solve_exact(random_mdp(0, 30, 4, gamma=0.99, shift=shift)) for shift in (0, 1e9))
+    np.testing.assert_array_equal(shifted.policy, plain.policy)
+
+
+def test_a_long_corridor_is_solved_exactly():
+    # Action 0 stays and action 1 moves on. Only the last state pays.
+    states = np.arange(2000)
+    ahead = np.column_stack([states, (states + 1).clip(max=1999)]).ravel()
+    corridor = sparse.coo_array((np.ones(4000), (np.arange(4000), ahead)))
+    values = solve_exact(MDP(corridor, np.outer(states == 1999, [1, 1]), 0.999), time_limit=20).values
+    np.testing.assert_allclose(values, 1000 * 0.999 ** states[::-1])
+
+
+@pytest.mark.parametrize("time_limit", [1e-6, 1e-3, 0.02])
+def test_the_exact_solver_gives_up_at_its_time_limit(time_limit):
+    mdp, start = sparse_mdp(100_000), time.process_time()
+    with pytest.raises(TimeoutError, match="100000 states"):
+        solve_exact(mdp, time_limit=time_limit)
+    assert time.process_time() - start < 0.5
+
+
+def test_a_time_limit_must_be_positive():
     with pytest.raises(ValueError, match="time_limit must be a positive"):
         solve_exact(frozen_lake(), time_limit=0)
 
@@ -226,6 +299,26 @@ def test_the_seed_decides_the_result(method):
     first, again, other = (solve(frozen_lake(), 10**5, seed, method=method).occupancy for seed in (0, 0, 1))
     np.testing.assert_array_equal(first, again)
     assert not np.array_equal(first, other)
+
+
+@pytest.mark.parametrize("method", [PenalisedMethod, WangMethod])
+def test_two_solves_in_turns_or_in_threads_give_what_each_gives_alone(method):
+    def learners():
+        return [method(frozen_lake(), np.random.default_rng(seed), n_samples=10**6) for seed in (0, 1)]
+
+    def finish(learner):
+        for _ in range(20):
+            learner.advance(500)
+
+    alone, in_turns, in_threads = learners(), learners(), learners()
+    for learner in alone:
+        finish(learner)
+    for learner in in_turns * 20:
+        learner.advance(500)
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(finish, in_threads))
+    for others in (in_turns, in_threads):
+        np.testing.assert_equal([each.averages() for each in others], [each.averages() for each in alone])
 
 
 def test_a_million_pairs_take_memory_linear_in_their_transitions():

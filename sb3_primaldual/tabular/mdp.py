@@ -6,10 +6,10 @@ import gymnasium
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy import sparse
-from scipy.sparse.linalg import bicgstab, spsolve
 
 from sb3_primaldual.tabular import checks
 from sb3_primaldual.tabular.env_table import read_table
+from sb3_primaldual.tabular.linear import solve_linear
 
 
 class MDP:
@@ -65,7 +65,7 @@ class MDP:
 
     @classmethod
     def from_env(cls, env: gymnasium.Env, gamma: float) -> MDP:
-        """The MDP in the table ``env.unwrapped.P``. Wrappers, the time limit among them, are not part of it."""
+        """The MDP in the table ``env.unwrapped.P``, which has no time limit. An env that departs from it is refused."""
         transitions, rewards, terminations = read_table(env)
         return cls(transitions, rewards, gamma, terminations=terminations)
 
@@ -77,9 +77,18 @@ class MDP:
         """Whether some step can end the episode."""
         return bool(self.terminations.any())
 
+    @property
+    def typical_reward(self) -> float:
+        """The best reward of the median state."""
+        return float(np.quantile(self.rewards.max(axis=1), 0.5, method="higher"))
+
     def residuals(self, values: np.ndarray) -> np.ndarray:
         """The expected Bellman residual δ(s, a) = r + γ E[v(s′)] − v(s), of shape (S, A)."""
-        return self.rewards + self.gamma * (self.transitions @ values).reshape(self.rewards.shape) - values[:, None]
+        return self.rewards + self.discounted_next(values) - values[:, None]
+
+    def discounted_next(self, values: np.ndarray) -> np.ndarray:
+        """γ E[v(s′)], of shape (S, A)."""
+        return self.gamma * (self.transitions @ values).reshape(self.rewards.shape)
 
     def sum_over_actions(self, weights: np.ndarray) -> sparse.csr_array:
         """The (S, S·A) matrix that sums the rows of each state, with the given (S, A) weights."""
@@ -91,17 +100,10 @@ class MDP:
 
         :param policy: Action probabilities of shape (S, A), or one action for each state
         """
+        table = checks.policy_table(policy, self.n_states, self.n_actions)
+        return solve_linear(self.bellman_matrix(table), (table * self.rewards).sum(axis=1))
+
+    def bellman_matrix(self, policy: ArrayLike) -> sparse.csr_array:
+        """I − γ P, where P is the (S, S) chain that a policy follows. It maps the policy's values to its rewards."""
         average = self.sum_over_actions(checks.policy_table(policy, self.n_states, self.n_actions))
-        system = sparse.eye_array(self.n_states) - self.gamma * (average @ self.transitions)
-        return _solve_linear(system.tocsr(), average @ self.rewards.ravel())
-
-
-def _solve_linear(system: sparse.csr_array, target: np.ndarray) -> np.ndarray:
-    """Factorising a large, well-mixed chain fills memory, but iteration is quick there. Long chains are the reverse."""
-    if len(target) > 500:
-        scale = abs(target).max() or 1.0
-        with np.errstate(all="ignore"):  # a breakdown fails the check below
-            guess = scale * bicgstab(system, target / scale, rtol=1e-14, maxiter=1000)[0]
-            if abs(system @ guess - target).max() <= 1e-11 * abs(guess).max() < np.inf:
-                return guess
-    return spsolve(system, target)
+        return (sparse.eye_array(self.n_states) - self.gamma * (average @ self.transitions)).tocsr()

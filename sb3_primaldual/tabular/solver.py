@@ -38,7 +38,7 @@ def solve(
     if method not in ("penalised", "theory"):
         raise ValueError(f"method must be 'penalised' or 'theory', not {method!r}")
     rng = np.random.default_rng(seed)
-    learner = PenalisedMethod(mdp, rng) if method == "penalised" else WangMethod(mdp, rng, n_samples)
+    learner = PenalisedMethod(mdp, rng, n_samples=n_samples) if method == "penalised" else WangMethod(mdp, rng, n_samples)
     return run(mdp, learner, int(n_samples), progress_bar)
 
 

@@ -44,6 +44,7 @@ class WangMethod:
 
         leaves = np.zeros([1 << (size - 1).bit_length() for size in self._rewards.shape])
         leaves[:n_states, : mdp.n_actions] = 1 / n_pairs
+        leaves[: mdp.n_states, : mdp.n_actions] *= self._scale.candidates
         self._constants = len(leaves), mdp.gamma, primal_step, dual_step
         self._iterate = Iterate(np.zeros(n_states), _sum_tree(leaves), np.zeros(self._rewards.shape), np.zeros(n_states))
 
