@@ -1,16 +1,14 @@
 """Registers ``--algo primaldual`` when a program imports the RL Zoo, which has no plugin mechanism.
 
 Installed at the top of site-packages, where ``sb3_primaldual.pth`` imports it at every start of Python.
-So it imports nothing until the Zoo is imported, not even for its annotations.
+So it imports nothing until the Zoo is imported.
 """
 
 import sys
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Sequence
-    from importlib.machinery import ModuleSpec
-    from types import ModuleType
+lazy import warnings
+lazy from collections.abc import Sequence
+lazy from importlib.machinery import ModuleSpec, PathFinder
+lazy from types import ModuleType
 
 ZOO_MODULES = ("rl_zoo3.utils", "rl_zoo3.exp_manager")
 
@@ -22,8 +20,6 @@ class ZooFinder:
     def find_spec(name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name not in ZOO_MODULES:
             return None
-        from importlib.machinery import PathFinder
-
         spec = PathFinder.find_spec(name, path, target)
         if spec is None or spec.loader is None:
             return None
@@ -36,8 +32,6 @@ class ZooFinder:
 
                 EXTENSIONS[name](module)
             except Exception as error:  # a broken install of ours must leave the other algorithms working
-                import warnings
-
                 warnings.warn(f"--algo primaldual is not available: {error!r}", stacklevel=2)
 
         spec.loader.exec_module = run_and_extend  # type: ignore[method-assign]
