@@ -71,15 +71,22 @@ def test_interval_of_a_median():
     assert estimate(median, [1, 2, 3, 4, 5, INF, INF]) == (4, 2, INF)
 
 
-def test_one_run_has_no_interval():
-    np.testing.assert_equal(tuple(estimate(median, [5])), (5, math.nan, math.nan))
+def test_too_few_runs_have_no_interval():
+    # The range of n runs holds the true median with a chance of 1 − 2 / 2ⁿ: 88% for 4, and 94% for 5.
+    np.testing.assert_equal(tuple(estimate(median, [1, 4, 6, 7])), (5, math.nan, math.nan))
+    assert estimate(median, [1, 4, 6, 7, 9]) == (6, 1, 9)
+
+
+def test_five_solved_runs_of_five_are_no_certainty():
+    row = summary_table(run_table([solved_at(2)] * 5)).iloc[0]
+    assert (row.share_solved, row.share_solved_low**5, row.share_solved_high) == pytest.approx((1, 0.025, 1))
 
 
 def test_difference_of_medians():
-    # A resampled median of three is the smallest value 7/27 of the time, so both extremes together have 6.7%.
-    assert estimate(median_difference, [1, 2, 6], [10, 30, 40]) == (-28, 1 - 40, 6 - 10)
-    assert estimate(median_difference, [1, 2], [INF, INF]) == (-INF, -INF, -INF)
-    np.testing.assert_equal(tuple(estimate(median_difference, [INF, INF], [INF, INF])), (math.nan, -INF, INF))
+    # The first resampled median is 1 or 6 about a third of the time each, and the second 10 or 40.
+    assert estimate(median_difference, [1, 1, 2, 6, 6], [10, 10, 30, 40, 40]) == (-28, 1 - 40, 6 - 10)
+    assert estimate(median_difference, [1, 2, 3, 4, 5], [INF] * 5) == (-INF, -INF, -INF)
+    np.testing.assert_equal(tuple(estimate(median_difference, [INF] * 5, [INF] * 5)), (math.nan, -INF, INF))
 
 
 def test_interquartile_mean():

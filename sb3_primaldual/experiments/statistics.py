@@ -14,6 +14,8 @@ from scipy import stats
 
 CONFIDENCE = 0.95
 RESAMPLES = 2000
+# No resample leaves the range of the runs, and that of 4 runs misses the true median one time in 8.
+FEWEST_RUNS_FOR_AN_INTERVAL = 5
 
 
 class Estimate(NamedTuple):
@@ -27,10 +29,6 @@ class Estimate(NamedTuple):
 
 def median(runs: np.ndarray) -> np.ndarray:
     return np.median(runs, axis=-1)
-
-
-def mean(runs: np.ndarray) -> np.ndarray:
-    return np.mean(runs, axis=-1)
 
 
 def median_difference(first: np.ndarray, second: np.ndarray) -> np.ndarray:
@@ -61,8 +59,17 @@ def probability_of_improvement(*samples: np.ndarray) -> np.ndarray:
     return np.mean(chances, axis=0)
 
 
+def share(successes: ArrayLike) -> Estimate:
+    """The share of successes, with its exact binomial interval. Resampling 5 of 5 would claim certainty."""
+    outcomes = np.asarray(successes, dtype=bool)
+    if not len(outcomes):
+        return Estimate(math.nan, math.nan, math.nan)
+    test = stats.binomtest(int(outcomes.sum()), len(outcomes))
+    return Estimate(float(test.statistic), *map(float, test.proportion_ci(CONFIDENCE)))
+
+
 def estimate(statistic: Callable[..., np.ndarray], *samples: ArrayLike) -> Estimate:
-    """``statistic`` with its percentile interval, resampling each sample on its own. A single run gives no interval."""
+    """``statistic`` with its percentile interval, resampling each sample on its own. Too few runs give no interval."""
     arrays = [np.asarray(sample, dtype=float) for sample in samples]
     fewest_runs = min(map(len, arrays))
     if fewest_runs == 0:
@@ -71,7 +78,7 @@ def estimate(statistic: Callable[..., np.ndarray], *samples: ArrayLike) -> Estim
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", RuntimeWarning)
         value = float(statistic(*arrays))
-        if fewest_runs == 1:
+        if fewest_runs < FEWEST_RUNS_FOR_AN_INTERVAL:
             return Estimate(value, math.nan, math.nan)
         resampled = stats.bootstrap(
             arrays, lambda *drawn, axis: statistic(*drawn), n_resamples=RESAMPLES, method="percentile", rng=0

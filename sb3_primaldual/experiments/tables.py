@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from sb3_primaldual.experiments.goal import Goal
-from sb3_primaldual.experiments.statistics import estimate, interquartile_mean, mean, median, probability_of_improvement
+from sb3_primaldual.experiments.statistics import estimate, interquartile_mean, median, probability_of_improvement, share
 from sb3_primaldual.experiments.store import Run
 
 COSTS = ("episodes_to_threshold", "steps_to_threshold", "seconds_to_threshold")
@@ -36,8 +36,8 @@ def summary_table(per_run: pd.DataFrame) -> pd.DataFrame:
         row = {"env": env, "label": label, "algo": first["algo"], "threshold": first["threshold"], "runs": len(runs)}
         row["solved"] = runs["solved"].sum()
         row |= {status: (runs["status"] == status).sum() for status in ("diverged", "crashed")}
-        row |= estimate(mean, runs["solved"][runs["threshold"].notna()]).columns("share_solved")
-        for column in (*COSTS, "final_return"):
+        row |= share(runs["solved"][runs["threshold"].notna()]).columns("share_solved")
+        for column in (*COSTS, "final_return", "cpu_seconds"):
             row |= estimate(median, runs[column].dropna()).columns(column)
         rows.append(row | {"error": "; ".join(filter(None, runs["error"].unique()))})
     return pd.DataFrame(rows)
