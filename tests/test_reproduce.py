@@ -1,5 +1,6 @@
 """The reproduce command, at a size far too small to learn anything."""
 
+import io
 import math
 
 import pandas as pd
@@ -10,6 +11,7 @@ from experiment_helpers import made_up_run
 from sb3_primaldual import PrimalDualAC, presets
 from sb3_primaldual.__main__ import main
 from sb3_primaldual.experiments import draw_trials, figures, load_runs
+from sb3_primaldual.experiments.formats import trial_table
 from sb3_primaldual.experiments.reproduction import best_cells, trial_returns
 
 
@@ -63,6 +65,14 @@ def test_the_band_is_half_a_deviation_and_keeps_a_diverged_trial(tmp_path, monke
     draw_trials(trial_returns(runs), 195, tmp_path / "figure.png")
     # 10, 20, 30 have mean 20 and deviation 10. 10, 50, (30) have mean 30 and deviation 20.
     assert bands == [[[1, 2], [15, 20], [20, 30], [25, 40]]]
+
+
+def test_returns_saved_by_a_spreadsheet_are_the_same_trials():
+    table = trial_table(pd.read_csv(io.StringIO("Label, seed, 1.0, 2,\na,0,10,20,\na,1,30,40,\n,,,,\n")))
+    assert table.to_dict("split") == {"index": ["a", "a"], "columns": [1, 2], "data": [[10, 20], [30, 40]]}
+    for text, message in {"label,seed,1\na,0,10\nTotal,,10": "'Total' needs", "label;seed;1\na;0;10": "the columns"}.items():
+        with pytest.raises(ValueError, match=message):
+            draw_trials(pd.read_csv(io.StringIO(text)), 195, "unused.png")
 
 
 def test_the_best_cell_is_the_fastest_or_else_the_closest():

@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from sb3_primaldual.experiments.formats import number
+from sb3_primaldual.experiments.formats import number, trial_table
 from sb3_primaldual.experiments.store import Run
 from sb3_primaldual.experiments.tables import group_runs
 
@@ -55,14 +55,14 @@ def draw_trials(returns: pd.DataFrame, threshold: float, path: str | Path) -> No
 
     :param returns: As in ``returns.csv``: label, seed and a column for each episode.
     """
-    styles = _styles(returns["label"])
+    trials = trial_table(returns)
+    styles = _styles(trials.index)
     figure = Figure(figsize=(7, 4.5), layout="constrained")
     axes = figure.subplots()
-    for label, trials in returns.drop(columns="seed").groupby("label", sort=False):
-        # A trial that diverged keeps its last return. Leaving it out would flatter its arm.
-        episodes = trials.drop(columns="label").astype(float).ffill(axis="columns")
+    # A trial that diverged keeps its last return. Leaving it out would flatter its arm.
+    for label, episodes in trials.ffill(axis="columns").groupby("label", sort=False):
         mean, half_deviation = episodes.mean(), episodes.std() / 2
-        _draw_band(axes, episodes.columns.astype(int), mean - half_deviation, mean, mean + half_deviation, styles[label])
+        _draw_band(axes, episodes.columns, mean - half_deviation, mean, mean + half_deviation, styles[label])
     axes.axhline(threshold, **THRESHOLD_STYLE)
     axes.set(xlabel="Episode", ylabel="Cumulative reward, mean ± 0.5σ over trials")
     _save(figure, styles, path)

@@ -1,4 +1,4 @@
-"""Write numbers for people, and keep users' text from being read as markup or as a formula."""
+"""Numbers and tables as people read and edit them. Users' text is kept from being read as markup or as a formula."""
 
 import math
 import re
@@ -39,6 +39,18 @@ def markdown_text(text: object) -> str:
 def markdown_table(table: pd.DataFrame) -> str:
     header, *rows = [[markdown_text(cell) for cell in row] for row in [table.columns, *table.itertuples(index=False)]]
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
+
+
+def trial_table(returns: pd.DataFrame) -> pd.DataFrame:
+    """The numbers of a ``returns.csv`` that may have been through a spreadsheet, by label and by episode."""
+    table = returns.dropna(how="all").dropna(how="all", axis="columns").rename(columns=lambda name: str(name).strip().lower())
+    if not {"label", "seed"} <= set(table.columns):
+        raise ValueError(f"The returns need the columns label, seed, 1, 2 and so on, not {list(returns.columns[:4])}.")
+    no_trial = table[["label", "seed"]].isna().any(axis="columns")
+    if no_trial.any():
+        raise ValueError(f"The row of {table['label'][no_trial].iloc[0]!r} needs a label and a seed, as a trial has.")
+    trials = table.drop(columns="seed").set_index("label").astype(float)
+    return trials.rename(columns=lambda episode: int(float(episode)))
 
 
 def write_csv(table: pd.DataFrame, path: Path) -> None:
