@@ -7,13 +7,13 @@ from itertools import cycle
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
+lazy import pandas as pd
 
 from sb3_primaldual.experiments import Arm, compare, reproduce
 from sb3_primaldual.experiments.comparison import DEFAULT_ALGOS
 from sb3_primaldual.experiments.fingerprint import default_arguments
-from sb3_primaldual.experiments.report import readable_summary
 from sb3_primaldual.experiments.reproduction import EXTRAS
+lazy from sb3_primaldual.experiments.report import readable_summary
 
 
 def count(text: str) -> int:

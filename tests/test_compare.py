@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import shutil
 import time
 from functools import partial
@@ -112,15 +113,11 @@ def retune_learning_rate(monkeypatch):
     monkeypatch.setattr(PrimalDualAC.__init__, "__defaults__", (0.123, *PrimalDualAC.__init__.__defaults__[1:]))
 
 
-def retune_n_steps(monkeypatch):
-    monkeypatch.setattr(PrimalDualAC.n_steps, "default", lambda model: 123)
-
-
 def retune_layer_norm(monkeypatch):
     monkeypatch.setitem(MlpPolicy.__init__.__kwdefaults__, "layer_norm", "retuned")
 
 
-@pytest.mark.parametrize("retune", [retune_learning_rate, retune_n_steps, retune_layer_norm])
+@pytest.mark.parametrize("retune", [retune_learning_rate, retune_layer_norm])
 def test_a_retuned_default_is_other_settings_for_the_arms_that_use_it(retune, monkeypatch):
     arms = [Arm("ours"), Arm("images", hyperparams={"policy": "CnnPolicy"}), Arm("paper", conf_file="paper.yml")]
     before = [folder_of(arm) for arm in arms]
@@ -189,6 +186,7 @@ def test_a_bad_request_is_refused_before_any_run(tmp_path, capsys, flags, messag
         ("default:\n\tpolicy: MlpPolicy", "line 2"),
         ("default:\npolicy: MlpPolicy", "indented"),
         ("policy: MlpPolicy", "no entry for 'CartPole-v1'"),
+        ("default: {policy: MlpPolicy, n_timesteps: 1}\nCartpole-v1: {}", "one for 'Cartpole-v1'"),
         ("default: {policy: MlpPolicy}", "lack 'n_timesteps'"),
         ("default: {policy: MlpPolicy, n_timesteps: 1, kl_coeff: 1}", "'kl_coeff'"),
     ],
@@ -242,9 +240,66 @@ def test_a_damaged_or_newer_run_is_named(tmp_path):
         load_runs(tmp_path)
 
 
+def rewrite_episodes(tmp_path, change):
+    shutil.copytree(TESTS / "stored/results_format_1", tmp_path, dirs_exist_ok=True)
+    (file,) = tmp_path.rglob("episodes.csv")
+    file.write_text(change(file.read_text()))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda text: text + ",,,\n, , ,\n\n",
+        lambda text: text.replace("\n40,", "\n,,,\n40,"),
+        lambda text: "\ufeff" + text.title().replace(",", ", ").replace("\n", ",\r\n"),
+    ],
+)
+def test_episodes_saved_by_a_spreadsheet_are_the_same_episodes(tmp_path, change):
+    rewrite_episodes(tmp_path, change)
+    assert list(load_runs(tmp_path)[0].episodes["return"]) == [19, 21, 17, 15, 24]
+    assert list(summarise(tmp_path, tmp_path)["final_return"]) == [19.5]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda text: text + "284,0.03,96,96\n", "row 6 below the header lies beyond"),
+        (lambda text: text + ",,19.2,\n", "row 6 below the header lacks a number"),
+        (lambda text: text.replace("\n57,", "\n7,"), "row 3 below the header is out of the order"),
+    ],
+)
+def test_a_row_that_is_no_episode_is_named(tmp_path, change, message):
+    rewrite_episodes(tmp_path, change)
+    with pytest.raises(ValueError, match=message):
+        load_runs(tmp_path)
+
+
+def test_what_a_killed_command_was_writing_is_removed(run_compare, tmp_path):
+    (tmp_path / "runs/.writing123/run").mkdir(parents=True)
+    (tmp_path / "runs/.writing123/run/run.json").write_text("{")
+    run_compare(TASK, ["a2c"])
+    assert not list(tmp_path.rglob(".writing*"))
+
+
+def test_the_command_takes_a_negative_exponent_and_shows_derived_settings(tmp_path):
+    command = f"compare --env {TASK} --algos primaldual --threshold -1e3 --seeds 1 --steps 10 --jobs 1 --out"
+    assert main([*command.split(), str(tmp_path)]) == 0
+    (run,) = load_runs(tmp_path)
+    model, report = PrimalDualAC.load(run.folder / "toy-Scripted-v0.zip"), (tmp_path / "report.md").read_text()
+    assert run.threshold == -1000 and "<lambda>" not in report
+    assert re.search(rf"\bn_steps: {model.n_steps}\b", report)
+
+
+def test_cpu_time_is_shown_without_a_threshold(tmp_path):
+    summary = summarise([made_up_run([1] * n, threshold=None) for n in (3, 7, 20)], tmp_path)
+    assert list(summary["cpu_seconds"]) == [0.7]
+    assert "| 1 | 0.7 |" in (tmp_path / "report.md").read_text()
+
+
 def test_a_result_folder_of_format_1_opens_whole(tmp_path):
     stored = TESTS / "stored/results_format_1"
     (run,) = load_runs(stored)
     assert (run.label, run.env, run.seed, run.steps, run.status) == ("primaldual", "CartPole-v1", 0, 128, "finished")
     assert list(run.episodes["return"]) == [19, 21, 17, 15, 24]
     assert list(summarise(stored, tmp_path, thresholds={"CartPole-v1": 20})["steps_to_threshold"]) == [40]
+    assert "<lambda>" not in (tmp_path / "report.md").read_text()

@@ -91,6 +91,7 @@ def test_optimize_and_train_from_a_trial(tmp_path):
 
     python(*TRAIN, *TASK, *study, "--trial-id", 1, "-f", "best", cwd=tmp_path)
     model = PrimalDualAC.load(tmp_path / "best/primaldual/toy-Scripted-v0_1/toy-Scripted-v0.zip")
+    assert model.learning_rate == pytest.approx(trials["params_learning_rate"][1])
     assert (model.gamma, model.kl_coef) == pytest.approx(
         (1 - trials["params_one_minus_gamma"][1], trials["params_kl_coef"][1])
     )

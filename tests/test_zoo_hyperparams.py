@@ -2,6 +2,8 @@
 
 from argparse import Namespace
 
+import experiment_tasks  # noqa: F401
+import optuna
 import pytest
 import yaml
 from rl_zoo3.exp_manager import ExperimentManager
@@ -10,6 +12,7 @@ from sb3_primaldual import PrimalDualAC, presets
 from sb3_primaldual.experiments.fingerprint import default_arguments
 from sb3_primaldual.zoo import HYPERPARAMS_FOLDER, register
 from sb3_primaldual.zoo.hyperparams import resolve_entry
+from sb3_primaldual.zoo.search_space import sample_params
 
 
 @pytest.fixture
@@ -17,12 +20,12 @@ def build(tmp_path):
     """Build a model as ``rl_zoo3.train`` does, from a file name or from the lines of an entry."""
     register()
 
-    def build(*lines, algo="primaldual", config=None):
+    def build(*lines, algo="primaldual", config=None, env="CartPole-v1", **options):
         if lines:
             config = str(tmp_path / "mine.yml")
             entry = "\n  ".join(["default:", "policy: MlpPolicy", "n_timesteps: 1e3", *lines])
             (tmp_path / "mine.yml").write_text(entry)
-        manager = ExperimentManager(Namespace(), algo, "CartPole-v1", str(tmp_path), eval_freq=-1, verbose=0, config=config)
+        manager = ExperimentManager(Namespace(), algo, env, str(tmp_path), eval_freq=-1, verbose=0, config=config, **options)
         return manager.setup_experiment()[0]
 
     return build
@@ -33,6 +36,88 @@ def build(tmp_path):
 def test_both_rates_take_every_spelling(build, rate, spelling, halfway):
     value = getattr(build(f"{rate}: {spelling}"), rate)
     assert (value(0.5) if callable(value) else value) == halfway
+
+
+def rate_after_training(model):
+    return model.learn(64).policy.optimizer.param_groups[0]["lr"]
+
+
+def test_a_rate_that_is_a_number_decays_as_it_does_in_python(build, tmp_path):
+    expected = rate_after_training(PrimalDualAC("MlpPolicy", "CartPole-v1", learning_rate=1e-3, rate_decay_steps=16))
+    assert expected < 0.6e-3
+    build("rate_decay_steps: 16").save(tmp_path / "agent.zip")
+    for model in (
+        build("learning_rate: 1e-3", "rate_decay_steps: 16"),
+        build("rate_decay_steps: 16", hyperparams={"learning_rate": 1e-3}),
+        build("learning_rate: 1e-3", trained_agent=str(tmp_path / "agent.zip")),
+    ):
+        assert model.learning_rate == 1e-3 and rate_after_training(model) == expected
+
+
+def test_a_python_file_may_give_a_schedule(build, tmp_path):
+    entry = "dict(policy='MlpPolicy', n_timesteps=1, learning_rate=lambda left: left / 4)"
+    (tmp_path / "mine.py").write_text(f"hyperparams = dict(default={entry})")
+    assert build(config=str(tmp_path / "mine.py")).learning_rate(0.5) == 0.125
+    assert yaml.unsafe_load(next(tmp_path.rglob("config.yml")).read_text())["policy"] == "MlpPolicy"  # as enjoy reads it
+
+
+def test_the_first_trial_and_a_copy_of_its_report_get_its_settings(build, tmp_path):
+    storage = f"sqlite:///{tmp_path}/study.db"
+    trial = optuna.create_study(storage=storage, study_name="mine").ask()
+    settings = sample_params(trial, 0, 1, {})
+    report = [f"{name}: {value}" for name, value in (trial.params | trial.user_attrs).items()]
+    for model in (
+        build("one_minus_gamma: 0.5", storage=storage, study_name="mine", trial_id=0),
+        build("gamma: 0.5", hyperparams=trial.params),
+        build(*report),
+    ):
+        assert {name: getattr(model, name) for name in settings} == settings
+    with pytest.raises(ValueError, match=r"gamma is 0\.9, but one_minus_gamma is 0\.2"):
+        build("gamma: 0.9", "one_minus_gamma: 0.2")
+    with pytest.raises(ValueError, match="--trial-id needs"):
+        build(trial_id=1)
+
+
+@pytest.fixture
+def build_beside(build, tmp_path):
+    """Build from a file that has an entry of the given name beside ``default``."""
+
+    def build_beside(name, env):
+        entries = {"default": {"policy": "MlpPolicy", "n_timesteps": 1, "gamma": 0.5}, name: {}}
+        (tmp_path / "two.yml").write_text(yaml.safe_dump(entries), encoding="utf-16")
+        return build(config=str(tmp_path / "two.yml"), env=env)
+
+    return build_beside
+
+
+@pytest.mark.parametrize(
+    ("name", "env"),
+    [
+        *((name, "CartPole-v1") for name in ("Cartpole-v1", "CartPole", "CartPole_v1", "CartPole-v2", "CratPole-v1")),
+        ("Acrobat-v1", "Acrobot-v1"),
+        ("Scripted-v0", "toy/Scripted-v0"),
+    ],
+)
+def test_a_mistyped_id_is_named(build_beside, name, env):
+    with pytest.raises(ValueError, match=f"no entry for '{env}', but there is one for '{name}'"):
+        build_beside(name, env)
+
+
+@pytest.mark.parametrize(
+    ("name", "env"),
+    [
+        ("CartPole-v1", "CartPole-v0"),
+        ("MountainCarContinuous-v0", "MountainCar-v0"),
+        ("CartPoleSwingUp-v0", "CartPole-v1"),
+        ("FrozenLake9x9-v1", "FrozenLake8x8-v1"),
+    ],
+)
+def test_the_entry_of_another_task_is_no_mistake(build_beside, name, env):
+    assert build_beside(name, env).gamma == 0.5
+
+
+def test_the_shipped_file_serves_a_task_that_it_does_not_list(build):
+    assert build(env="CartPole-v0").n_envs == 1
 
 
 def test_other_numbers_take_every_spelling(build):
@@ -54,6 +139,8 @@ def test_other_numbers_take_every_spelling(build):
         ("preset: paper", "Unknown preset 'paper'.*PAPER"),
         ("learning_rate: cos_1e-3", "learning_rate must be a number"),
         ("value_learning_rate: lin_fast", "value_learning_rate must be a number"),
+        ("n_timesteps: 5", "'n_timesteps' is given twice"),
+        ("learning_rate: -1e-3", "learning_rate must be a number"),
         ("gamma: 0,99", "gamma must be a number"),
         ("batch_size: 2.5", "batch_size must be a whole number"),
         ("normalize_reward: 'false'", "normalize_reward must be True or False"),

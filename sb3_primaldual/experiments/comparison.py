@@ -5,15 +5,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import pandas as pd
+lazy import pandas as pd
 
 from sb3_primaldual.experiments.goal import DEFAULT_WINDOW
 from sb3_primaldual.experiments.plan import Arm, check_thresholds, check_whole_numbers, plan
-from sb3_primaldual.experiments.pool import run_jobs
-from sb3_primaldual.experiments.report import write_report
-from sb3_primaldual.experiments.store import Run, load_runs
-from sb3_primaldual.experiments.tables import group_runs
 from sb3_primaldual.zoo import ALGO
+lazy from sb3_primaldual.experiments.pool import run_jobs
+lazy from sb3_primaldual.experiments.report import write_report
+lazy from sb3_primaldual.experiments.store import Run, load_runs
+lazy from sb3_primaldual.experiments.tables import group_runs
 
 DEFAULT_ALGOS = (ALGO, "a2c")
 

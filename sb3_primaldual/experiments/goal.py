@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
+lazy import numpy as np
+lazy from numpy.lib.stride_tricks import sliding_window_view
 
 DEFAULT_WINDOW = 20
 

@@ -10,16 +10,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import gymnasium
-from gymnasium.envs.registration import EnvSpec
-from huggingface_sb3 import EnvironmentName
-from rl_zoo3 import ALGOS
+lazy import gymnasium
+lazy from gymnasium.envs.registration import EnvSpec
+lazy from rl_zoo3 import ALGOS
 
-from sb3_primaldual.experiments.entries import conf_path, read_entry
-from sb3_primaldual.experiments.fingerprint import defaults_in_force, describe, fingerprint
+from sb3_primaldual.experiments.fingerprint import Description, defaults_in_force, fingerprint
 from sb3_primaldual.experiments.goal import DEFAULT_WINDOW, Goal
 from sb3_primaldual.zoo import ALGO, register
 from sb3_primaldual.zoo.hyperparams import require_keys, resolve_entry
+lazy from sb3_primaldual.experiments.tuned import conf_path, read_entry
 
 
 @dataclass(frozen=True)
@@ -62,7 +61,10 @@ class Setup:
         settings = {
             "algo": self.algo,
             "env": self.env.id,
+            "entry_point": self.env.entry_point,
             "env_kwargs": self.env.kwargs,
+            "env_wrappers": [vars(wrapper) for wrapper in self.env.additional_wrappers],
+            "gym_packages": self.gym_packages,
             "max_episode_steps": self.env.max_episode_steps,
             "hyperparams": self.hyperparams,
             "episodes": self.episodes,
@@ -73,7 +75,10 @@ class Setup:
         if self.algo == ALGO:
             # Our entries say only how they differ from the defaults, so the defaults are settings too.
             settings["defaults"] = defaults_in_force(self.hyperparams)
-        return describe(settings)
+        describe = Description()
+        described = describe(settings)
+        trainers = ["sb3_primaldual.zoo" if self.algo == ALGO else "rl_zoo3.exp_manager", ALGOS[self.algo].__module__]
+        return described | {"code": describe.code(*trainers, *self.gym_packages)}
 
     @cached_property
     def folder(self) -> Path:
@@ -89,8 +94,8 @@ class Job:
 
     @property
     def folder(self) -> Path:
-        # The Zoo counts experiments from 1.
-        return self.setup.folder / self.setup.algo / f"{EnvironmentName(self.setup.env.id)}_{self.seed + 1}"
+        # The Zoo spells an id so, and counts experiments from 1.
+        return self.setup.folder / self.setup.algo / f"{self.setup.env.id.replace('/', '-')}_{self.seed + 1}"
 
 
 def plan(
@@ -181,9 +186,8 @@ def _check_names(envs: Sequence[str], arms: Sequence[Arm]) -> None:
 def _find_hyperparams(arm: Arm, env: str) -> tuple[Path, str, dict[str, Any]]:
     path = conf_path(arm.algo, arm.conf_file)
     try:
-        name, entry = read_entry(path, env)
-        entry = {**entry, **arm.hyperparams}
-        entry = resolve_entry(entry) if arm.algo == ALGO else entry
+        name, entry = read_entry(path, env, users_own=arm.conf_file is not None)
+        entry = resolve_entry(entry, arm.hyperparams) if arm.algo == ALGO else {**entry, **arm.hyperparams}
         require_keys(entry)
     except ValueError as error:
         raise ValueError(f"{arm.label} on {env}, reading {path}: {error}") from error

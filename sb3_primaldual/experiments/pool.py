@@ -13,17 +13,19 @@ import psutil
 from joblib.externals.loky import BrokenProcessPool
 from tqdm import tqdm
 
+from sb3_primaldual.experiments.fingerprint import fingerprint
 from sb3_primaldual.experiments.plan import Job, check_whole_numbers
-from sb3_primaldual.experiments.store import Outcome, Run, is_done, load_jobs, save_run
+from sb3_primaldual.experiments.store import Outcome, Run, is_done, load_jobs, remove_unfinished_writes, save_run
 from sb3_primaldual.experiments.worker import train
 
-Results = Generator[tuple[Job, Outcome]]
+type Results = Generator[tuple[Job, Outcome]]
 
 
 def run_jobs(jobs: Sequence[Job], out: Path, n_jobs: int | None = None, cluster: str | None = None) -> list[Run]:
     """Store each missing run as it ends, then load all of ``jobs``."""
     check_whole_numbers(1, jobs=n_jobs)
     out.mkdir(parents=True, exist_ok=True)
+    remove_unfinished_writes(out)
     pending = [job for job in jobs if not is_done(out, job)]
     if pending:
         n_jobs = n_jobs or joblib.cpu_count(only_physical_cores=True)
@@ -52,12 +54,20 @@ def _locally(jobs: Sequence[Job], n_jobs: int) -> Results:
 
 
 def _in_parallel(jobs: Sequence[Job], n_jobs: int) -> Results:
-    with joblib.parallel_config("loky", inner_max_num_threads=1, initializer=_exit_with_parent, initargs=(os.getpid(),)):
+    # joblib keeps its workers, and the modules that they imported, until their initializer's arguments change.
+    initargs = os.getpid(), fingerprint(sorted({fingerprint(job.setup.settings["code"]) for job in jobs}))
+    with joblib.parallel_config("loky", inner_max_num_threads=1, initializer=_exit_with_parent, initargs=initargs):
         parallel = joblib.Parallel(n_jobs, return_as="generator_unordered", batch_size=1)
-    return parallel(joblib.delayed(train)(job) for job in jobs)
+    with closing(parallel(joblib.delayed(_train_numbered)(*numbered) for numbered in enumerate(jobs))) as results:
+        yield from ((jobs[number], outcome) for number, outcome in results)
 
 
-def _exit_with_parent(pid: int) -> None:
+def _train_numbered(number: int, job: Job) -> tuple[int, Outcome]:
+    """The job must not come back: unpickling it would replace the methods of the caller's own classes with frozen copies."""
+    return number, train(job)
+
+
+def _exit_with_parent(pid: int, _code_fingerprint: str) -> None:
     """A killed parent cannot stop its workers, and they would train on for nobody."""
 
     def watch() -> None:
@@ -80,7 +90,7 @@ def _on_cluster(jobs: Sequence[Job], address: str) -> Results:
         for future in as_completed(list(pending), loop=client.loop):
             job = pending.pop(future)
             try:
-                result = future.result()
+                result = job, future.result()
             except Exception as error:  # Dask repeats the run of a lost worker, and gives up on one that kills several
                 result = job, Outcome().fail("crashed", error)
             future.release()

@@ -11,7 +11,7 @@ import yaml
 
 from sb3_primaldual.experiments.figures import draw_curves
 from sb3_primaldual.experiments.formats import intervals, markdown_table, markdown_text, number, ranges, write_csv
-from sb3_primaldual.experiments.statistics import CONFIDENCE, RESAMPLES
+from sb3_primaldual.experiments.statistics import CONFIDENCE, FEWEST_RUNS_FOR_AN_INTERVAL, RESAMPLES
 from sb3_primaldual.experiments.store import Run
 from sb3_primaldual.experiments.tables import aggregate_table, common_tasks, group_runs, run_table, summary_table
 from sb3_primaldual.zoo import ALGO
@@ -21,12 +21,13 @@ HEADINGS = {
     "steps_to_threshold": "Steps to threshold",
     "seconds_to_threshold": "CPU s to threshold",
     "final_return": "Final return",
+    "cpu_seconds": "CPU s in all",
 }
 METHOD = f"""\
 - A run is solved once its last {{window}} training episodes average the threshold. Returns are raw, and steps are summed
   over parallel envs. CPU seconds are those of `learn()` alone, on one thread, after a warm-up.
-- Cells are medians over seeds, with {CONFIDENCE:.0%} percentile bootstrap intervals ({RESAMPLES:,} resamples). With few
-  seeds these are too narrow; with one there is none.
+- Cells are medians over seeds, with {CONFIDENCE:.0%} percentile bootstrap intervals ({RESAMPLES:,} resamples). Fewer
+  than {FEWEST_RUNS_FOR_AN_INTERVAL} seeds give none.
 - An unsolved, diverged or crashed run counts as infinitely slow, so `inf` means that half the runs or more were unsolved.
 - The final return is the mean of a run's last {{window}} episodes, wherever it stopped: see "Stops at" below."""
 CURVES = """\
@@ -131,7 +132,9 @@ def _overview(arm: Sequence[Run]) -> dict[str, str]:
 
 def _details(arm: Sequence[Run], out: Path) -> list[str]:
     run, settings = arm[0], arm[0].settings
-    values = settings.get("defaults", {}) | settings["hyperparams"]
+    # The first release stored the rule behind an unset default, and not the number that it gave.
+    defaults = {name: None if "<lambda>" in str(rule) else rule for name, rule in settings.get("defaults", {}).items()}
+    values = defaults | settings["hyperparams"] | run.derived
     enjoy = ["python", "-m", "rl_zoo3.enjoy", "--algo", settings["algo"], "--env", run.env]
     enjoy += ["--gym-packages", *run.gym_packages] if run.gym_packages else []
     enjoy += ["-f", os.path.relpath(run.log_folder, out), "--exp-id", str(run.seed + 1)]

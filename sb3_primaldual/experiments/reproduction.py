@@ -6,19 +6,19 @@ from functools import partial
 from itertools import product
 from pathlib import Path
 
-import numpy as np
-import pandas as pd
+lazy import numpy as np
+lazy import pandas as pd
 
-from sb3_primaldual import presets
-from sb3_primaldual.experiments.figures import draw_rate_grid, draw_trials
-from sb3_primaldual.experiments.formats import intervals, markdown_table, number, write_csv
 from sb3_primaldual.experiments.plan import Arm, Job, check_whole_numbers, plan
-from sb3_primaldual.experiments.pool import run_jobs
-from sb3_primaldual.experiments.report import write_report
-from sb3_primaldual.experiments.statistics import estimate, median_difference
-from sb3_primaldual.experiments.store import Run
-from sb3_primaldual.experiments.tables import run_table
 from sb3_primaldual.zoo import HYPERPARAMS_FOLDER
+lazy from sb3_primaldual import presets
+lazy from sb3_primaldual.experiments.figures import draw_rate_grid, draw_trials
+lazy from sb3_primaldual.experiments.formats import intervals, markdown_table, number, write_csv
+lazy from sb3_primaldual.experiments.pool import run_jobs
+lazy from sb3_primaldual.experiments.report import write_report
+lazy from sb3_primaldual.experiments.statistics import estimate, median_difference
+lazy from sb3_primaldual.experiments.store import Run
+lazy from sb3_primaldual.experiments.tables import run_table
 
 ENV = "CartPole-v0"
 THRESHOLD = 195

@@ -7,10 +7,10 @@ import platform
 import tempfile
 import threading
 from argparse import Namespace
-from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, redirect_stdout, suppress
 from importlib.metadata import version
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -24,10 +24,12 @@ from stable_baselines3.common.vec_env import VecEnv
 from threadpoolctl import threadpool_limits
 
 from sb3_primaldual import DivergenceError
+from sb3_primaldual.experiments.fingerprint import default_arguments
 from sb3_primaldual.experiments.plan import Job
 from sb3_primaldual.experiments.recorder import EpisodeRecorder, OffTheClock, StopTraining
 from sb3_primaldual.experiments.store import Outcome
-from sb3_primaldual.zoo import register
+from sb3_primaldual.zoo import ALGO, register
+from sb3_primaldual.zoo.manager import config_record
 
 WARM_UP_STEPS = 256
 STEPS_TO_MEASURE_VALUES_ON = 1000
@@ -55,7 +57,7 @@ class RecordedExperiment(ExperimentManager):
         self.params_path = f"{folder}/{self.env_name}"
 
     def read_hyperparameters(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        return copy.deepcopy(self.entry), OrderedDict(sorted(self.entry.items()))
+        return copy.deepcopy(self.entry), config_record(self.entry)
 
     def create_envs(self, n_envs: int, eval_env: bool = False, no_log: bool = False) -> VecEnv:
         # The evaluation env is wrapped too: SB3 pairs up the wrappers of both to share normalisation.
@@ -71,7 +73,7 @@ class RecordedExperiment(ExperimentManager):
         return built[0]
 
 
-def train(job: Job) -> tuple[Job, Outcome]:
+def train(job: Job) -> Outcome:
     """Run ``job`` in a temporary folder and return its files, so that no shared disk is needed. A crash is an outcome."""
     outcome = Outcome(versions={"python": platform.python_version()} | {name: version(name) for name in REPORTED_PACKAGES})
     with _one_run_at_a_time, _one_thread(), tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):
@@ -79,14 +81,14 @@ def train(job: Job) -> tuple[Job, Outcome]:
             register()
             for package in job.setup.gym_packages:
                 importlib.import_module(package)
-            gymnasium.registry.setdefault(job.setup.env.id, job.setup.env)  # one registered in the caller's own script
+            gymnasium.registry[job.setup.env.id] = job.setup.env  # it may be registered in the caller's own script
             _warm_up(job)
             _learn(job, folder, outcome)
         except Exception as error:
             outcome.fail("crashed", error)
         files = filter(Path.is_file, Path(folder).rglob("*"))
         outcome.files = {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
-    return job, outcome
+    return outcome
 
 
 def _warm_up(job: Job) -> None:
@@ -106,6 +108,8 @@ def _learn(job: Job, folder: str, outcome: Outcome) -> None:
     setup = job.setup
     experiment = RecordedExperiment(job, folder)
     model = experiment.build_model()
+    if setup.algo == ALGO:
+        outcome.derived = _derived_settings(model, setup.hyperparams)
     recorder, callbacks = experiment.recorder, experiment.callbacks
     if setup.eval_freq:
         callbacks[-1] = OffTheClock(callbacks[-1], recorder)
@@ -124,6 +128,13 @@ def _learn(job: Job, folder: str, outcome: Outcome) -> None:
     if recorder.observations:
         outcome.largest_value = _largest_value(model.policy, recorder.observations)
     experiment.save_trained_model(model)
+
+
+def _derived_settings(model: BaseAlgorithm, hyperparams: dict[str, Any]) -> dict[str, float]:
+    """The numbers that the model chose for the settings that were left unset."""
+    given = default_arguments(type(model)) | hyperparams
+    unset = [name for name, value in given.items() if value is None and name != "seed"]
+    return {name: np.asarray(value).item() for name in unset if isinstance(value := getattr(model, name, None), Real)}
 
 
 @th.no_grad()

@@ -1,18 +1,18 @@
 """Makes ``--algo primaldual`` work in the stock RL Zoo.
 
-This package runs while ``rl_zoo3`` is half imported (see ``startup/``), so it never imports it at module level.
+This package runs while ``rl_zoo3`` is half imported (see ``startup/``), so it imports it only lazily.
 """
 
 import functools
 import importlib
 import inspect
-from collections import OrderedDict
 from types import ModuleType
 from typing import Any
 
-from sb3_primaldual import PrimalDualAC
-from sb3_primaldual.zoo.hyperparams import HYPERPARAMS_FOLDER, build_schedules, find_conf_file, resolve_entry
+from sb3_primaldual.zoo.entries import HYPERPARAMS_FOLDER, find_conf_file
+from sb3_primaldual.zoo.manager import preprocess_hyperparams, read_hyperparameters
 from sb3_primaldual.zoo.search_space import convert_params, sample_params
+lazy from sb3_primaldual import PrimalDualAC
 
 __all__ = ["ALGO", "HYPERPARAMS_FOLDER", "register"]
 
@@ -47,20 +47,16 @@ def _extend_manager(exp_manager: ModuleType) -> None:
             self.config = find_conf_file(config) if config else str(HYPERPARAMS_FOLDER / f"{ALGO}.yml")
 
     @functools.wraps(zoo_read)
-    def read_hyperparameters(self: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-        hyperparams, saved = zoo_read(self)
-        if self.algo != ALGO:
-            return hyperparams, saved
-        return resolve_entry(hyperparams), OrderedDict(sorted(resolve_entry(saved).items()))
+    def read(self: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        return read_hyperparameters(self) if self.algo == ALGO else zoo_read(self)
 
     @functools.wraps(zoo_preprocess)
-    def preprocess_hyperparams(self: Any, hyperparams: dict[str, Any]) -> Any:
-        processed, *wrappers_and_callbacks = zoo_preprocess(self, hyperparams)
-        return build_schedules(processed) if self.algo == ALGO else processed, *wrappers_and_callbacks
+    def preprocess(self: Any, hyperparams: dict[str, Any]) -> Any:
+        if self.algo == ALGO:
+            return preprocess_hyperparams(self, hyperparams, zoo_preprocess)
+        return zoo_preprocess(self, hyperparams)
 
-    manager.__init__ = init
-    manager.read_hyperparameters = read_hyperparameters
-    manager._preprocess_hyperparams = preprocess_hyperparams
+    manager.__init__, manager.read_hyperparameters, manager._preprocess_hyperparams = init, read, preprocess
     exp_manager.HYPERPARAMS_CONVERTER[ALGO] = convert_params
     exp_manager.HYPERPARAMS_SAMPLER[ALGO] = sample_params
 

@@ -2,15 +2,15 @@
 
 import copy
 import inspect
-from pathlib import Path
+import math
+from collections.abc import Mapping
 from typing import Any, get_args
 
-from sb3_primaldual import PrimalDualAC, presets
-from sb3_primaldual.settings import RATES, refuse_unknown
+lazy from rl_zoo3.utils import linear_schedule
 
-_PACKAGE = Path(__file__).parent.parent
-# A wheel carries the folder inside the package; an editable install leaves it at the top of the checkout.
-HYPERPARAMS_FOLDER = _PACKAGE / "hyperparams" if (_PACKAGE / "hyperparams").is_dir() else _PACKAGE.parent / "hyperparams"
+from sb3_primaldual.zoo.search_space import COMPLEMENTS
+lazy from sb3_primaldual import PrimalDualAC, presets
+lazy from sb3_primaldual.settings import RATES, refuse_unknown
 
 LINEAR_PREFIX = "lin_"
 REQUIRED_KEYS = ("policy", "n_timesteps")
@@ -22,15 +22,12 @@ ZOO_KEY_TYPES = {
 }
 
 
-def find_conf_file(name: str) -> str:
-    """Let a shipped file be named without its folder, which differs with every install. The user's own file wins."""
-    shipped = HYPERPARAMS_FOLDER / name
-    return str(shipped) if shipped.is_file() and not Path(name).exists() else name
+def resolve_entry(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Expand ``preset``, refuse unknown keys, and read numbers however YAML spelt them. Returns an independent copy.
 
-
-def resolve_entry(entry: dict[str, Any]) -> dict[str, Any]:
-    """Expand ``preset``, refuse unknown keys, and read numbers however YAML spelt them. Returns an independent copy."""
-    entry = dict(entry)
+    :param layers: An entry, then whatever overrides it.
+    """
+    entry = {key: value for layer in layers for key, value in _without_complements(layer).items()}
     if "preset" in entry:
         entry = {**_preset(entry.pop("preset")), **entry}
     key_types = _key_types()
@@ -48,14 +45,24 @@ def require_keys(entry: dict[str, Any]) -> None:
             raise ValueError(f"The hyperparameters lack {key!r}, which the Zoo needs in every entry.")
 
 
-def build_schedules(hyperparams: dict[str, Any]) -> dict[str, Any]:
-    """Turn ``lin_3e-4`` into a schedule, which the Zoo does for ``learning_rate`` alone."""
-    from rl_zoo3.utils import linear_schedule
-
+def build_rates(hyperparams: dict[str, Any]) -> dict[str, Any]:
+    """The rates among ``hyperparams``, with ``lin_3e-4`` turned into a schedule."""
     return {
-        key: linear_schedule(value.removeprefix(LINEAR_PREFIX)) if key in RATES and isinstance(value, str) else value
+        key: linear_schedule(value.removeprefix(LINEAR_PREFIX)) if isinstance(value, str) else value
         for key, value in hyperparams.items()
+        if key in RATES
     }
+
+
+def _without_complements(layer: Mapping[str, Any]) -> dict[str, Any]:
+    """Turn the tuner's ``one_minus_gamma`` into ``gamma``. Its report prints both, so both may be given."""
+    settings = dict(layer)
+    for complement, name in COMPLEMENTS.items():
+        if complement in settings:
+            value = 1 - _number(complement, settings.pop(complement))
+            if not math.isclose(_number(name, settings.setdefault(name, value)), value, abs_tol=1e-4):
+                raise ValueError(f"{name} is {layer[name]}, but {complement} is {layer[complement]}. Keep one of them.")
+    return settings
 
 
 def _preset(name: object) -> dict[str, Any]:
@@ -67,7 +74,8 @@ def _preset(name: object) -> dict[str, Any]:
 
 def _key_types() -> dict[str, Any]:
     parameters = inspect.signature(PrimalDualAC, eval_str=True).parameters.values()
-    return {each.name: each.annotation for each in parameters if each.kind != each.VAR_KEYWORD} | ZOO_KEY_TYPES
+    annotations = {each.name: each.annotation for each in parameters if each.kind != each.VAR_KEYWORD}
+    return annotations | dict.fromkeys(RATES, float) | ZOO_KEY_TYPES
 
 
 def _read_value(key: str, value: Any, annotation: Any) -> Any:
@@ -88,9 +96,9 @@ def _read_value(key: str, value: Any, annotation: Any) -> Any:
     return value
 
 
-def _number(key: str, value: str | float) -> float:
+def _number(key: str, value: Any) -> float:
     try:
         return float(value)
-    except ValueError:
+    except TypeError, ValueError:
         examples = "3e-4 or lin_3e-4" if key in RATES else "0.5 or 1e3"
         raise ValueError(f"{key} must be a number such as {examples}, not {value!r}.") from None

@@ -1,9 +1,11 @@
 """What ``-optimize`` tunes. The networks stay as the entry gives them."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    import optuna
+lazy import optuna
+
+# These are drawn as their distance from 1, on a log scale.
+COMPLEMENTS = {"one_minus_gamma": "gamma", "one_minus_gae_lambda": "gae_lambda"}
 
 
 def sample_params(trial: optuna.Trial, n_actions: int, n_envs: int, additional_args: dict[str, Any]) -> dict[str, Any]:
@@ -18,7 +20,7 @@ def sample_params(trial: optuna.Trial, n_actions: int, n_envs: int, additional_a
     trial.suggest_float("ent_coef", 1e-4, 0.1, log=True)
     trial.suggest_categorical("window_size", [4096, 16384, 65536])
     hyperparams = convert_params(trial.params)
-    for name in ("gamma", "gae_lambda"):
+    for name in COMPLEMENTS.values():
         # The Zoo prints these beside the best trial's raw parameters.
         trial.set_user_attr(name, hyperparams[name])
     return hyperparams
@@ -26,7 +28,4 @@ def sample_params(trial: optuna.Trial, n_actions: int, n_envs: int, additional_a
 
 def convert_params(sampled: dict[str, Any]) -> dict[str, Any]:
     """Turn what a study stores into constructor arguments."""
-    hyperparams = dict(sampled)
-    for name in ("gamma", "gae_lambda"):
-        hyperparams[name] = 1 - hyperparams.pop(f"one_minus_{name}")
-    return hyperparams
+    return {COMPLEMENTS.get(name, name): 1 - value if name in COMPLEMENTS else value for name, value in sampled.items()}
