@@ -33,9 +33,11 @@ $(VENV)/installed-%: $(VENV)/installed
 	touch $@
 
 # Box2D and dm-tree have no wheels, and their builds need tools that they do not declare.
+# A later dm-tree does not build against Debian's Abseil.
 $(VENV)/installed-bench: $(VENV)/installed
 	$(BIN)/pip install --quiet swig setuptools cmake pybind11
 	PATH="$(abspath $(BIN)):$$PATH" CMAKE_TOOLCHAIN_FILE="$(abspath tests/benchmarks/dm_tree.cmake)" \
-		CMAKE_PREFIX_PATH="$$($(BIN)/pybind11-config --cmakedir)" $(BIN)/pip install --quiet --no-build-isolation box2d-py dm-tree
+		CMAKE_PREFIX_PATH="$$($(BIN)/pybind11-config --cmakedir)" $(BIN)/pip install --quiet --no-build-isolation \
+		box2d-py dm-tree==0.1.9
 	$(BIN)/pip install --quiet $(PINS) --editable ".[bench]"
 	touch $@
