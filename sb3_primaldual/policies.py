@@ -13,16 +13,18 @@ from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtr
 from stable_baselines3.common.type_aliases import Schedule
 from torch import nn
 
-from sb3_primaldual.compiled.networks import CompiledNetworks, PathCache
-from sb3_primaldual.noise import first_deviation
 from sb3_primaldual.scales import ActionUnits, Scales
 
 FIRST_BIAS = 0.6  # in deviations of what the first layer makes of standardised inputs
 FEW_INPUTS = 8
 
 
+def first_deviation(n_actions: int) -> float:
+    return min(max(1.5 / n_actions, 0.2), 1.0)
+
+
 class ScaledPolicy(ActorCriticPolicy):
-    """What ``PrimalDualAC`` adds to any actor-critic policy: running scales, and a compiled ``predict`` where one applies."""
+    """What ``PrimalDualAC`` adds to any actor-critic policy: running scales."""
 
     value_optimizer: th.optim.Optimizer
     action_units: ActionUnits | None
@@ -35,7 +37,6 @@ class ScaledPolicy(ActorCriticPolicy):
             extractor.register_forward_pre_hook(self.scales.standardize)
         self.value_net.register_forward_hook(self.scales.to_reward_units)
         self.action_units = None
-        self.path_cache = PathCache()
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         return super()._get_constructor_parameters() | {"share_features_extractor": self.share_features_extractor}
@@ -47,20 +48,6 @@ class ScaledPolicy(ActorCriticPolicy):
         floor = (min_std * self.action_units.radius).log() if self.action_units else math.log(min_std)
         return self.log_std.detach().clamp(max=floor)
 
-    def predict(
-        self,
-        observation: np.ndarray | dict[str, np.ndarray],
-        state: tuple[np.ndarray, ...] | None = None,
-        episode_start: np.ndarray | None = None,
-        deterministic: bool = False,
-    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
-        networks = self.path_cache.networks(self)
-        if isinstance(networks, CompiledNetworks) and (actions := networks.predict(observation, deterministic)) is not None:
-            if self.training:
-                self.set_training_mode(False)
-            return actions, state
-        return super().predict(observation, state, episode_start, deterministic)
-
 
 @cache
 def with_scales(policy_class: type[ActorCriticPolicy]) -> type[ScaledPolicy]:
@@ -69,8 +56,7 @@ def with_scales(policy_class: type[ActorCriticPolicy]) -> type[ScaledPolicy]:
         return policy_class
 
     class Scaled(ScaledPolicy, policy_class):  # type: ignore[valid-type, misc]
-        if policy_class.predict is not ActorCriticPolicy.predict:
-            predict = policy_class.predict
+        pass
 
     Scaled.__name__ = policy_class.__name__
     return Scaled

@@ -1,24 +1,36 @@
-"""The algorithm: its settings and its update."""
+"""The algorithm: its settings, its update, and its place in SB3."""
 
 import inspect
+import io
 import math
-from typing import Any, ClassVar, TypeVar
+import pathlib
+from collections.abc import Iterable
+from typing import Any, ClassVar, Self
 
 import torch as th
 from gymnasium import spaces
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
+from stable_baselines3.common.utils import FloatSchedule, check_for_correct_spaces
+from stable_baselines3.common.vec_env import VecEnv
+from torch import nn
 
-from sb3_primaldual import lagrangian
+from sb3_primaldual import lagrangian, saving, settings
+from sb3_primaldual.backends import Backends, CompiledBackend
+from sb3_primaldual.backends.autograd import split_parameters
 from sb3_primaldual.buffers import WindowBuffer, observation_bytes
-from sb3_primaldual.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
+from sb3_primaldual.collector import Collector, OuterScales
+from sb3_primaldual.policies import CnnPolicy, MlpPolicy, MultiInputPolicy, ScaledPolicy, default_shape, with_scales
 from sb3_primaldual.settings import Derived, refuse_unknown
-from sb3_primaldual.windowed_algorithm import WindowedAlgorithm
 
-Self = TypeVar("Self", bound="PrimalDualAC")
+# Unless its size is given, the window grows with the run: old steps mislead while π moves fast, and steady it later.
+FIRST_WINDOW, WINDOW_SHARE = 5_000, 0.25
+SMALL_MLP = 1_000_000  # parameters
 
 
-class PrimalDualAC(WindowedAlgorithm):
+class PrimalDualAC(OnPolicyAlgorithm):
     """Primal-dual actor-critic (Cho and Wang, 2017): V descends a penalised Lagrangian of the Bellman LP, π ascends it.
 
     :param policy: ``"MlpPolicy"``, ``"CnnPolicy"``, ``"MultiInputPolicy"`` or any ``ActorCriticPolicy`` class.
@@ -79,6 +91,11 @@ class PrimalDualAC(WindowedAlgorithm):
     window_size: Any = Derived(lambda model: max(1, min(65_536, 2**30 // observation_bytes(model.observation_space))))
     advantage_lambda: Any = Derived(lambda model: model.gae_lambda**7)
     ent_coef: Any = Derived(lambda model: 0.02 if isinstance(model.action_space, spaces.Box) else 0.0)
+    policy: ScaledPolicy
+    rollout_buffer: WindowBuffer
+    _default_shape: dict[str, Any] | None = None  # saved, so that a model keeps its shape whatever the defaults become
+    _n_collected = 0  # transitions in the model's life; ``num_timesteps`` restarts with each learn()
+    _mid_step = False  # the env has moved, or may have, and ``_last_obs`` has not
 
     def __init__(
         self,
@@ -170,7 +187,7 @@ class PrimalDualAC(WindowedAlgorithm):
     def train(self) -> None:
         """Take ``gradient_steps`` primal-dual steps on minibatches of the window. ``lagrangian.py`` defines each term."""
         self._update_learning_rates()
-        networks = self._networks()
+        networks = self._backends.for_training(self.verbose)
         gamma, unit = float(self.gamma), float(self.policy.scales.value_unit)
         gae_lambda, advantage_lambda = float(self.gae_lambda), float(self.advantage_lambda)
         batches = self.rollout_buffer.sample_batches(
@@ -180,10 +197,15 @@ class PrimalDualAC(WindowedAlgorithm):
         d_kl, d_entropy, d_barrier = self.kl_coef / n, -self.ent_coef / n, self.barrier_coef / n
         log_std_floor = self.policy.log_std_floor(self.min_std)
         # π_old on each minibatch, taken before π moves. On the first, it is π itself.
-        old_policies = [None, *(networks.old_policy(self._observations(slots), actions) for _, actions, slots in batches[1:])]
+        old_policies = [
+            None,
+            *(networks.old_policy(self._collector.observations(slots), actions) for _, actions, slots in batches[1:]),
+        ]
 
         for (steps, actions, slots), old_policy in zip(batches, old_policies, strict=True):
-            values, log_prob, old_log_prob, kl, entropy = networks.evaluate(self._observations(slots), actions, old_policy)
+            values, log_prob, old_log_prob, kl, entropy = networks.evaluate(
+                self._collector.observations(slots), actions, old_policy
+            )
             delta, weight = lagrangian.residuals(steps, values, old_log_prob)
             delta_lambda = lagrangian.lambda_sums(steps, delta, weight, gae_lambda)
 
@@ -217,7 +239,7 @@ class PrimalDualAC(WindowedAlgorithm):
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
 
     def learn(
-        self: Self,
+        self,
         total_timesteps: int = 100_000,
         callback: MaybeCallback = None,
         log_interval: int = 64,
@@ -227,3 +249,155 @@ class PrimalDualAC(WindowedAlgorithm):
     ) -> Self:
         """Train for ``total_timesteps``, rounded up to whole rollouts, and log every ``log_interval`` rollouts."""
         return super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
+
+    def _setup_model(self) -> None:
+        # Checked here, since load() sets attributes without the constructor.
+        settings.check_spaces(self.observation_space, self.action_space)
+        settings.check_settings(self)
+        if not hasattr(self, "primal_dual_format"):  # new, not loaded
+            self._default_shape = default_shape(self.policy_class, self.observation_space, self.policy_kwargs)  # type: ignore[arg-type]
+        self.primal_dual_format = saving.FORMAT_VERSION
+        self._setup_lr_schedule()
+        self.set_random_seed(self.seed)
+        self._setup_window()
+
+        if not issubclass(self.policy_class, ActorCriticPolicy) or hasattr(self.policy_class, "_process_sequence"):
+            raise ValueError(
+                f"The policy must be a feed-forward ActorCriticPolicy, which {self.policy_class.__name__} is not."
+            )
+        policy_kwargs = (self._default_shape or {}) | self.policy_kwargs
+        self.policy = with_scales(self.policy_class)(
+            self.observation_space, self.action_space, self.lr_schedule, use_sde=self.use_sde, **policy_kwargs
+        )
+        convolutional = any(isinstance(module, nn.modules.conv._ConvNd) for module in self.policy.modules())
+        if self._automatic_device and not convolutional and sum(p.numel() for p in self.policy.parameters()) < SMALL_MLP:
+            self.device = th.device("cpu")
+        actor, critic, shared = split_parameters(self.policy)
+        self.policy.to(self.device)
+        build, options = self.policy.optimizer_class, self.policy.optimizer_kwargs
+        self.policy.optimizer = build([{"params": actor + shared}], lr=self.lr_schedule(1), **options)  # type: ignore[call-arg]
+        self.policy.value_optimizer = build([{"params": critic}], lr=self.value_lr_schedule(1), **options)  # type: ignore[call-arg]
+        if self.use_sde:
+            self._collector.redraw_sde(self.policy)
+        self._backends = Backends(self.policy, shared)
+
+    def _setup_lr_schedule(self) -> None:
+        super()._setup_lr_schedule()
+        self.value_lr_schedule = FloatSchedule(self.value_learning_rate)
+
+    def _setup_window(self) -> None:
+        buffer_class = self.rollout_buffer_class or WindowBuffer
+        if not issubclass(buffer_class, WindowBuffer):
+            raise ValueError(f"rollout_buffer_class must extend WindowBuffer, which {buffer_class.__name__} does not.")
+        self.rollout_buffer = buffer_class(
+            1 if self.env is None else max(self.n_steps, self.window_size // self.n_envs),
+            self.observation_space,
+            self.action_space,
+            device=self.device,
+            gamma=self.gamma,
+            gae_lambda=self.gae_lambda,
+            n_envs=self.n_envs,
+            float_keys=tuple(OuterScales(self.env).shapes),
+            **self.rollout_buffer_kwargs,
+        )
+        self._collector = Collector(self.env, self.rollout_buffer, self.use_sde)
+
+    def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
+        """As in SB3, but the number of envs may change. The window is emptied: its transitions came from the old env."""
+        env = self._wrap_env(env, self.verbose)
+        check_for_correct_spaces(env, self.observation_space, self.action_space)
+        OuterScales(env)  # may refuse it, while the model is still unchanged
+        force_reset, self.n_envs = force_reset or env.num_envs != self.n_envs, env.num_envs
+        super().set_env(env, force_reset)
+        self._setup_window()
+
+    def _setup_learn(self, total_timesteps: int, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
+        if self.env is None:
+            raise ValueError("The model has no environment to learn from. Pass env to load(), or call set_env().")
+        if not 0 <= total_timesteps < math.inf:
+            raise ValueError(f"total_timesteps must be a finite number of at least 0, not {total_timesteps!r}.")
+        settings.check_settings(self)
+        if self._mid_step or (self._last_obs is not None and len(self._last_episode_starts) != self.n_envs):  # type: ignore[arg-type]
+            self._last_obs = None
+        self._mid_step = True  # in case the reset is interrupted
+        result = super()._setup_learn(total_timesteps, *args, **kwargs)
+        self._mid_step = False
+        return result
+
+    def collect_rollouts(self, env: VecEnv, callback: BaseCallback, rollout_buffer: Any, n_rollout_steps: int) -> bool:
+        if not self._collector.collect(self, callback, n_rollout_steps):
+            return False
+        self._update_scales(n_rollout_steps)
+        if vars(self)["window_size"] is None:
+            span = int(max(FIRST_WINDOW, WINDOW_SHARE * self._n_collected))
+            rollout_buffer.span = max(n_rollout_steps, span // env.num_envs)
+        return True
+
+    def predict(self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = False) -> Any:
+        backend = self._backends.for_acting()
+        if isinstance(backend, CompiledBackend) and (actions := backend.predict(observation, deterministic)) is not None:
+            return actions, state
+        return self.policy.predict(observation, state, episode_start, deterministic)
+
+    def _update_scales(self, n_steps: int) -> None:
+        normalize_reward = self.normalize_reward or self._collector.outer.scales_rewards
+        if self.normalize_observation or normalize_reward:
+            observations, rewards, starts = self.rollout_buffer.recent(n_steps)
+            if self.normalize_observation:
+                self.policy.scales.update_observations(self._collector.outer.current_observations(observations))
+            if normalize_reward:
+                self.policy.scales.update_returns(rewards, starts, self._collector.discounted_sums, float(self.gamma))
+
+    def _update_learning_rates(self) -> None:
+        progress = max(self._current_progress_remaining, 0.0)  # the last rollout overshoots the budget
+        # While a window that load() or set_env() emptied refills, full rates would overfit its few steps.
+        window = self.rollout_buffer
+        refilled = min(1.0, window.size() / min(self._n_collected / self.n_envs, window.span, window.buffer_size))
+        for name, optimizer, schedule in (
+            ("learning_rate", self.policy.optimizer, self.lr_schedule),
+            ("value_learning_rate", self.policy.value_optimizer, self.value_lr_schedule),
+        ):
+            rate = refilled * settings.checked_rate(name, float(schedule(progress)))
+            if self.rate_decay_steps and not callable(getattr(self, name)):
+                rate /= math.sqrt(1 + self._n_collected / self.rate_decay_steps)
+            self.logger.record(f"train/{name}", rate)
+            for group in optimizer.param_groups:
+                group["lr"] = rate
+
+    def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
+        return ["policy", "policy.optimizer", "policy.value_optimizer"], []
+
+    def _excluded_save_params(self) -> list[str]:
+        rebuilt = ["_collector", "_backends", "_automatic_device", "lr_schedule", "value_lr_schedule"]
+        return [*super()._excluded_save_params(), *rebuilt]
+
+    def save(
+        self,
+        path: str | pathlib.Path | io.BufferedIOBase,
+        exclude: Iterable[str] | None = None,
+        include: Iterable[str] | None = None,
+    ) -> None:
+        """Save as SB3 does, without the window. If this fails or is killed, the previous file stays whole."""
+        content = io.BytesIO()
+        super().save(content, exclude, include)
+        saving.write_whole(path, content)
+
+    @classmethod
+    def load(
+        cls,
+        path: str | pathlib.Path | io.BufferedIOBase,
+        env: GymEnv | None = None,
+        device: th.device | str = "auto",
+        custom_objects: dict[str, Any] | None = None,
+        print_system_info: bool = False,
+        force_reset: bool = True,
+        **kwargs: Any,
+    ) -> Self:
+        """Load as SB3 does. The file holds pickles, so loading it runs its code: load only files that you trust."""
+        known = [name for base in cls.__mro__ for name in inspect.signature(base.__init__).parameters]  # type: ignore[misc]
+        settings.refuse_unknown(kwargs, known)
+        content, version = saving.read_checked(path)
+        model = super().load(content, env, device, custom_objects, print_system_info, force_reset, **kwargs)
+        for name, value in saving.missing_settings(model, version).items():
+            setattr(model, name, kwargs.get(name, value))
+        return model

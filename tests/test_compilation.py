@@ -36,7 +36,7 @@ def test_a_kernel_is_cached_where_it_can_be_and_runs_anyway(tmp_path, monkeypatc
 def test_an_upgrade_of_inlined_code_starts_a_new_cache(tmp_path):
     package = Path(shutil.copytree(Path(jit.__file__).parent, tmp_path / "package"))
     digest = runpy.run_path(str(package / "jit.py"))["SHARED_DIGEST"]
-    (package / "compiled/simd.py").write_text("# newer")
+    (package / "backends/compiled/simd.py").write_text("# newer")
     assert runpy.run_path(str(package / "jit.py"))["SHARED_DIGEST"] != digest == jit.SHARED_DIGEST
 
 

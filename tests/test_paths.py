@@ -52,7 +52,7 @@ def test_both_paths_take_the_same_update(seed):
     for model in (compiled, general):
         np.random.seed(seed)
         model.train()
-    assert compiled._path.startswith("compiled") and general._path.startswith("general")
+    assert compiled._backends.path.startswith("compiled") and general._backends.path.startswith("general")
     step, expected = weights(compiled) - before, weights(general) - before
     assert expected.norm() > 0 and (step - expected).norm() < 2e-3 * expected.norm()
     assert compiled.logger.name_to_value == pytest.approx(general.logger.name_to_value, rel=2e-3, abs=1e-4, nan_ok=True)
@@ -65,7 +65,7 @@ def test_compiled_acting_follows_the_policys_distribution(space):
     assert model.predict(OBSERVATIONS[0])[0] in ACTION_SPACES[space]
 
     same = OBSERVATIONS[:1].repeat(20_000, axis=0)
-    actions, _, log_probs, values = model._actor().act(same, None, with_values=True)
+    actions, _, log_probs, values = model._backends.for_acting().act(same, None, with_values=True)
     with th.no_grad():
         expected_values, expected_log_probs, _ = model.policy.evaluate_actions(th.as_tensor(same), th.as_tensor(actions))
         expected_actions = model.policy(th.as_tensor(same))[0].numpy()
@@ -107,8 +107,8 @@ def test_anything_else_takes_the_general_path_and_says_why(arguments, change, re
 
 
 def test_the_paper_preset_and_sb3s_own_policy_are_compiled():
-    assert PrimalDualAC("MlpPolicy", Noise(), **presets.PAPER).learn(2)._path.startswith("compiled")
-    assert tiny_model(policy=ActorCriticPolicy).learn(8)._path.startswith("compiled")
+    assert PrimalDualAC("MlpPolicy", Noise(), **presets.PAPER).learn(2)._backends.path.startswith("compiled")
+    assert tiny_model(policy=ActorCriticPolicy).learn(8)._backends.path.startswith("compiled")
 
 
 def test_a_frozen_parameter_stays():
@@ -140,7 +140,7 @@ def test_an_edit_takes_effect(edit):
     for each in (model, general):
         np.random.seed(0)
         each.train()
-    assert model._path.startswith("compiled")
+    assert model._backends.path.startswith("compiled")
     assert (weights(model) - weights(general)).norm() < 1e-2 * (weights(model) - edited).norm()
 
 
@@ -166,7 +166,7 @@ def test_a_model_resumes_on_the_other_path(path, tmp_path):
     tiny_model(path=path).learn(16).save(tmp_path / "model")
     other = {"compiled": "general", "general": "compiled"}[path]
     model = on_path(PrimalDualAC.load(tmp_path / "model", Noise()), other).learn(8)
-    assert model._path.startswith(other)
+    assert model._backends.path.startswith(other)
     for optimizer in (model.policy.optimizer, model.policy.value_optimizer):
         assert {state["step"].item() for state in optimizer.state.values()} == {model._n_updates} != {1}
 

@@ -105,7 +105,7 @@ def test_frames_stacked_outside_vec_normalize_get_the_present_scales():
     model = tiny_model(VecFrameStack(normalized, 2)).learn(64)
     ((steps, _, slots),) = model.rollout_buffer.sample_batches(1, None, 1, 0.9, 1.0, False)
     expected = normalized.normalize_obs(np.array([step["state"] for step in inner.log]))
-    np.testing.assert_allclose(model._observations(slots)[1 : len(steps), 3:], expected[1:], atol=1e-4)
+    np.testing.assert_allclose(model._collector.observations(slots)[1 : len(steps), 3:], expected[1:], atol=1e-4)
 
 
 class Careless(DummyVecEnv):

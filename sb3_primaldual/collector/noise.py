@@ -15,10 +15,6 @@ NEGLIGIBLE_CORRELATION = 0.01
 FIRST_WIDENING = 2.0
 
 
-def first_deviation(n_actions: int) -> float:
-    return min(max(1.5 / n_actions, 0.2), 1.0)
-
-
 def correlation_schedule(n_actions: int) -> tuple[float, float]:
     """The first correlation, and its lifetime in units of ``noise_decay_steps``.
 

@@ -7,7 +7,7 @@ builds them keeps that memory alive.
 import numpy as np
 from numba import carray
 
-from sb3_primaldual.compiled.simd import LANES, floats_at, load, repeat, store, total
+from sb3_primaldual.backends.compiled.simd import LANES, floats_at, load, repeat, store, total
 from sb3_primaldual.jit import inner_kernel, kernel
 
 IDENTITY, RELU, TANH = range(3)

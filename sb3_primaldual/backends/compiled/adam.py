@@ -3,7 +3,7 @@
 import numpy as np
 from numba import carray
 
-from sb3_primaldual.compiled.simd import floats_at
+from sb3_primaldual.backends.compiled.simd import floats_at
 from sb3_primaldual.jit import kernel
 
 ADDRESSES = ("data", "grad", "exp_avg", "exp_avg_sq", "step")

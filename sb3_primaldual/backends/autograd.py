@@ -61,7 +61,7 @@ def _naming_divergence() -> Iterator[None]:
         raise DivergenceError("the policy's output") from error
 
 
-class AutogradNetworks:
+class AutogradBackend:
     """What ``PrimalDualAC`` asks of V and π. Arrays go in and out; V is in units of ``policy.scales.value_unit``."""
 
     def __init__(self, policy: ScaledPolicy, shared_parameters: list[th.Tensor]) -> None:

@@ -17,12 +17,12 @@ from torch import nn
 from torch.nn.modules import module as torch_module
 from torch.optim import optimizer as torch_optimizer
 
-from sb3_primaldual.compiled import mlp
+from sb3_primaldual.backends.compiled import mlp
 from sb3_primaldual.scales import ActionUnits, Moments, Scales
 
 POLICY_METHODS = (
     *("__call__", "forward", "_predict", "predict_values", "evaluate_actions", "get_distribution"),
-    *("extract_features", "_get_action_dist_from_latent", "obs_to_tensor"),
+    *("extract_features", "_get_action_dist_from_latent", "obs_to_tensor", "predict"),
 )
 ACTIVATIONS: dict[type, int] = {nn.ReLU: mlp.RELU, nn.Tanh: mlp.TANH, nn.Identity: mlp.IDENTITY}
 MODULES = {*ACTIVATIONS, nn.Linear, nn.LayerNorm, nn.Sequential, nn.Flatten, nn.ModuleList}

@@ -1,4 +1,4 @@
-"""The compiled path: the kernels bound to one policy's memory. ``AutogradNetworks`` documents the methods."""
+"""The compiled path: the kernels bound to one policy's memory. ``AutogradBackend`` documents the methods."""
 
 from typing import Any
 
@@ -6,9 +6,9 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 
-from sb3_primaldual.compiled import adam, inputs, mlp
-from sb3_primaldual.compiled.distributions import Categorical, Gaussian
-from sb3_primaldual.compiled.eligibility import Layer, NotCompilable, Watch, check_optimizer, read_layers
+from sb3_primaldual.backends.compiled import adam, inputs, mlp
+from sb3_primaldual.backends.compiled.distributions import Categorical, Gaussian
+from sb3_primaldual.backends.compiled.eligibility import Layer, NotCompilable, check_optimizer, read_layers
 from sb3_primaldual.errors import DivergenceError
 from sb3_primaldual.scales import CLIP
 
@@ -66,7 +66,7 @@ class Network:
         adam.step(self.adam_records, grad_scale, float(self.group["lr"]), *map(float, self.group["betas"]), self.group["eps"])
 
 
-class CompiledNetworks:
+class CompiledBackend:
     def __init__(self, policy: Any) -> None:
         actor, critic = read_layers(policy)
         space = policy.action_space
@@ -143,35 +143,3 @@ class CompiledNetworks:
             raise DivergenceError("the gradient")
         self.actor.step(min(1.0, max_grad_norm / (actor_norm + 1e-6)))
         self.critic.step(min(1.0, max_grad_norm / (critic_norm + 1e-6)))
-
-
-class PathCache:
-    """A policy's ``CompiledNetworks``, or the reason that it has none. It is rebuilt when the policy changes."""
-
-    def __init__(self) -> None:
-        self.watch: Watch | None = None
-        self.found: CompiledNetworks | str = ""
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return PathCache, ()  # a copy must not point at the original's memory
-
-    def networks(self, policy: Any) -> CompiledNetworks | str:
-        """For acting."""
-        if self.watch is None or self.watch.changed():
-            try:
-                self.found = CompiledNetworks(policy)
-            except NotCompilable as reason:
-                self.found = str(reason)
-            self.watch = Watch(policy)
-        return self.found
-
-    def trainable_networks(self, policy: Any) -> CompiledNetworks | str:
-        """For training, where the optimisers must qualify too."""
-        found = self.networks(policy)
-        if isinstance(found, CompiledNetworks):
-            try:
-                found.actor.bind(policy.optimizer)
-                found.critic.bind(policy.value_optimizer)
-            except NotCompilable as reason:
-                return str(reason)
-        return found
