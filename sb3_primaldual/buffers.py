@@ -158,7 +158,14 @@ class WindowBuffer(RolloutBuffer):
         self.pos, self.full = n_added % self.buffer_size, n_added >= self.buffer_size
 
     def sample_batches(
-        self, n_batches: int, batch_size: int | None, sequence_length: int, gamma: float, reward_unit: float, with_first: bool
+        self,
+        n_batches: int,
+        batch_size: int | None,
+        sequence_length: int,
+        gamma: float,
+        reward_unit: float,
+        with_first: bool,
+        rng: np.random.Generator,
     ) -> list[Batch]:
         """Draw minibatches of whole sequences, uniformly. A batch that could hold the window is the window, in order.
 
@@ -172,7 +179,7 @@ class WindowBuffer(RolloutBuffer):
             starts[..., 0], starts[..., 1] = 0, np.arange(self.n_envs)
         else:
             length = min(sequence_length, batch_size, size)
-            starts = (np.random.random((n_batches, batch_size // length, 2)) * (size, self.n_envs)).astype(np.int64)
+            starts = (rng.random((n_batches, batch_size // length, 2)) * (size, self.n_envs)).astype(np.int64)
         ring = (self.actions, self.log_probs, self.rewards)
         settings = (length, sequence_length, gamma, reward_unit, with_first)
         oldest = (self.pos - size) % self.buffer_size

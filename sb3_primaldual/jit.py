@@ -21,7 +21,7 @@ def kernel(function: Callable[..., Any]) -> Any:
 
     A kernel may use code from its own file and from ``SHARED_SOURCES`` alone.
     """
-    compiled = numba.njit(function, fastmath=FAST_MATH, error_model="numpy")
+    compiled = numba.njit(function, fastmath=FAST_MATH, error_model="numpy", nogil=True)
     # Not beside the source, numba's default: pip would leave it there, and the folder would import as an empty package.
     config: Any = numba.config
     chosen = config.CACHE_DIR

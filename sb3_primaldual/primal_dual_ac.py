@@ -7,6 +7,7 @@ import pathlib
 from collections.abc import Iterable
 from typing import Any, ClassVar, Self
 
+import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.callbacks import BaseCallback
@@ -191,7 +192,7 @@ class PrimalDualAC(OnPolicyAlgorithm):
         gamma, unit = float(self.gamma), float(self.policy.scales.value_unit)
         gae_lambda, advantage_lambda = float(self.gae_lambda), float(self.advantage_lambda)
         batches = self.rollout_buffer.sample_batches(
-            self.gradient_steps, self.batch_size, self.sequence_length, gamma, unit, not self.discount_occupancy
+            self.gradient_steps, self.batch_size, self.sequence_length, gamma, unit, not self.discount_occupancy, self._rng
         )
         n = len(batches[0].steps)  # the same in each minibatch
         d_kl, d_entropy, d_barrier = self.kl_coef / n, -self.ent_coef / n, self.barrier_coef / n
@@ -259,6 +260,7 @@ class PrimalDualAC(OnPolicyAlgorithm):
         self.primal_dual_format = saving.FORMAT_VERSION
         self._setup_lr_schedule()
         self.set_random_seed(self.seed)
+        self._rng = np.random.default_rng(np.random.randint(2**31) if self.seed is None else self.seed)
         self._setup_window()
 
         if not issubclass(self.policy_class, ActorCriticPolicy) or hasattr(self.policy_class, "_process_sequence"):
@@ -300,7 +302,7 @@ class PrimalDualAC(OnPolicyAlgorithm):
             float_keys=tuple(OuterScales(self.env).shapes),
             **self.rollout_buffer_kwargs,
         )
-        self._collector = Collector(self.env, self.rollout_buffer, self.use_sde)
+        self._collector = Collector(self.env, self.rollout_buffer, self.use_sde, self._rng)
 
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
         """As in SB3, but the number of envs may change. The window is emptied: its transitions came from the old env."""
@@ -368,7 +370,7 @@ class PrimalDualAC(OnPolicyAlgorithm):
         return ["policy", "policy.optimizer", "policy.value_optimizer"], []
 
     def _excluded_save_params(self) -> list[str]:
-        rebuilt = ["_collector", "_backends", "_automatic_device", "lr_schedule", "value_lr_schedule"]
+        rebuilt = ["_rng", "_collector", "_backends", "_automatic_device", "lr_schedule", "value_lr_schedule"]
         return [*super()._excluded_save_params(), *rebuilt]
 
     def save(

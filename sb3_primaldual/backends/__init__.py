@@ -14,7 +14,9 @@ from sb3_primaldual.policies import ScaledPolicy
 class Backend(Protocol):
     """What ``PrimalDualAC`` asks of V and π. Arrays go in and out."""
 
-    def act(self, observations: Any, noise: np.ndarray | None, with_values: bool) -> tuple[Any, ...]: ...
+    def act(
+        self, observations: Any, rng: np.random.Generator, noise: np.ndarray | None, with_values: bool
+    ) -> tuple[Any, ...]: ...
 
     def old_policy(self, observations: Any, actions: np.ndarray) -> Any: ...
 

@@ -17,6 +17,7 @@ from torch.nn.functional import logsigmoid
 from sb3_primaldual.errors import DivergenceError
 from sb3_primaldual.lagrangian import MEAN_BARRIER
 from sb3_primaldual.policies import ScaledPolicy
+from sb3_primaldual.randomness import torch_draws_from
 
 
 def split_parameters(policy: ScaledPolicy) -> tuple[list[th.Tensor], list[th.Tensor], list[th.Tensor]]:
@@ -70,7 +71,7 @@ class AutogradBackend:
 
     @th.no_grad()
     def act(
-        self, observations: Any, noise: np.ndarray | None, with_values: bool
+        self, observations: Any, rng: np.random.Generator, noise: np.ndarray | None, with_values: bool
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray, th.Tensor | None]:
         """Return sampled actions, the same within the environment's bounds, their log-probabilities, and V in reward units.
 
@@ -79,7 +80,7 @@ class AutogradBackend:
         policy, space = self.policy, self.policy.action_space
         if policy.training:
             policy.set_training_mode(False)
-        with _naming_divergence():
+        with _naming_divergence(), torch_draws_from(rng, policy.device):
             sampled, values, log_probs = policy(obs_as_tensor(observations, policy.device))
         if noise is not None:
             gaussian: Any = policy.action_dist.distribution

@@ -14,15 +14,17 @@ from sb3_primaldual.buffers import WindowBuffer
 from sb3_primaldual.collector.noise import FadingNoise
 from sb3_primaldual.collector.resets import ResetWatch
 from sb3_primaldual.collector.vec_normalize import OuterScales
+from sb3_primaldual.randomness import torch_draws_from
 
 SHORTEST_SDE_PERIOD = 16  # steps; gSDE's noise would be white if short rollouts resampled it
 
 
 class Collector:
-    def __init__(self, env: VecEnv, window: WindowBuffer, use_sde: bool) -> None:
+    def __init__(self, env: VecEnv, window: WindowBuffer, use_sde: bool, rng: np.random.Generator) -> None:
         self.env, self.window, self.outer, self.resets = env, window, OuterScales(env), ResetWatch(env)
         continuous = isinstance(window.action_space, spaces.Box) and not use_sde
-        self.noise = FadingNoise(window.n_envs, window.action_dim if continuous else 0)
+        self.noise = FadingNoise(window.n_envs, window.action_dim if continuous else 0, rng)
+        self.rng = rng
         self.discounted_sums, self.sde_age = np.zeros(window.n_envs), 0
         self.last_obs: Any = None  # the observation that the window will store the next step from
 
@@ -49,7 +51,7 @@ class Collector:
                 self.sde_age += 1
             drawn = self.noise.draw(model._n_collected, model.noise_decay_steps) if gaussian else None
             noise, log_density_over_policy = drawn or (None, None)
-            actions, clipped_actions, behaviour_log_probs, values = backend.act(model._last_obs, noise, observed)
+            actions, clipped_actions, behaviour_log_probs, values = backend.act(model._last_obs, self.rng, noise, observed)
             if noise is not None:
                 behaviour_log_probs += log_density_over_policy
             if observed:
@@ -82,7 +84,8 @@ class Collector:
 
     @th.no_grad()
     def redraw_sde(self, policy: Any) -> None:
-        policy.reset_noise(self.window.n_envs)
+        with torch_draws_from(self.rng, policy.device):
+            policy.reset_noise(self.window.n_envs)
         self.sde_age = 0
 
     def _follow_resets(self, model: Any) -> None:

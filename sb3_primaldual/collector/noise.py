@@ -42,8 +42,9 @@ class FadingNoise:
     independent draws, which is true only once the correlation has faded.
     """
 
-    def __init__(self, n_envs: int, n_actions: int) -> None:
-        self.last = np.random.standard_normal((n_envs, n_actions)).astype(np.float32)
+    def __init__(self, n_envs: int, n_actions: int, rng: np.random.Generator) -> None:
+        self.rng = rng
+        self.last = rng.standard_normal((n_envs, n_actions)).astype(np.float32)
         self.first_correlation, self.lifetime = correlation_schedule(n_actions)
         self.first_widening = FIRST_WIDENING if n_actions == 1 else 1.0
 
@@ -53,7 +54,7 @@ class FadingNoise:
         correlation = self.first_correlation * math.exp(-age / self.lifetime)
         if correlation < NEGLIGIBLE_CORRELATION:
             return None
-        fresh = np.random.normal(0, math.sqrt(1 - correlation**2), self.last.shape)
+        fresh = self.rng.normal(0, math.sqrt(1 - correlation**2), self.last.shape)
         widening = 1 + (self.first_widening - 1) * math.exp(-age)
         noise, excess = _advance(self.last, fresh, correlation, widening)
         return noise, excess - noise.shape[1] * math.log(widening)

@@ -110,9 +110,12 @@ class CompiledBackend:
         return actions.reshape(self.action_shape if single else (-1, *self.action_shape))
 
     def act(
-        self, observations: Any, noise: np.ndarray | None, with_values: bool
+        self, observations: Any, rng: np.random.Generator, noise: np.ndarray | None, with_values: bool
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray, th.Tensor | None]:
         features = self._features(observations)
+        if noise is None:
+            draw = rng.standard_normal if isinstance(self.distribution, Gaussian) else rng.random
+            noise = draw((len(features), self.distribution.noise.array.shape[1]), np.float32)
         actions, clipped, log_probs = self.distribution.sample(self.actor.forward(features), False, noise)
         values = th.from_numpy(self.critic.forward(features) * self.value_unit) if with_values else None
         shape = (len(features), *self.action_shape)
