@@ -6,9 +6,15 @@ import numpy as np
 import psutil
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.buffers import BaseBuffer, RolloutBuffer
+from stable_baselines3.common.buffers import RolloutBuffer
 
 from sb3_primaldual import window_kernels
+from sb3_primaldual.observations import observation_bytes, part_of, parts
+from sb3_primaldual.window_kernels import LINK, TERMINATED, TRUNCATED, UNSEEN, WHOLE
+
+SLOT_COLUMNS = ("state", "next", "first")
+RING_COLUMNS = ("actions", "log_probs", "rewards")
+DEALT_STEPS = 64  # how many consecutive steps stay together when the number of envs changes
 
 
 class Batch(NamedTuple):
@@ -19,12 +25,38 @@ class Batch(NamedTuple):
     slots: np.ndarray  # for ``WindowBuffer.observations_at``: one for each step, then the other states that V is needed at
 
 
-def _parts(space: spaces.Space) -> dict[Any, Any]:
-    return dict(space.spaces) if isinstance(space, spaces.Dict) else {None: space}
+class Terms(NamedTuple):
+    """How the steps of a batch are to be written. Their rewards give δ for a V in this unit and from this origin."""
+
+    gamma: float
+    value_unit: float
+    value_origin: float
+    with_first: bool  # give each step its episode's first state too
 
 
-def observation_bytes(space: spaces.Space) -> int:
-    return sum(int(np.prod(part.shape)) * part.dtype.itemsize for part in _parts(space).values())
+def _pool_name(key: str | None) -> str:
+    return "observations" if key is None else f"observations/{key}"
+
+
+def _renumber(links: np.ndarray) -> np.ndarray:
+    """Number the slots that ``links`` use from 1, in place. Return the old number of each."""
+    used = np.setdiff1d([links[name] for name in SLOT_COLUMNS], [TERMINATED])
+    for name in SLOT_COLUMNS:
+        links[name] = np.where(links[name] == TERMINATED, TERMINATED, np.searchsorted(used, links[name]) + 1)
+    return used
+
+
+def _deal(n_rows: int, n_envs: int, new_n_envs: int) -> np.ndarray:
+    """Flat indices of the steps of ``n_envs``, laid out for ``new_n_envs`` so that newer steps are still in later rows."""
+    steps = np.arange(n_rows * n_envs).reshape(n_rows, n_envs)
+    if n_envs == new_n_envs:
+        return steps
+    stream = np.concatenate(
+        [steps[row : row + DEALT_STEPS].T.ravel() for row in range(0, n_rows, DEALT_STEPS)] or [steps.ravel()]
+    )
+    stream, turn = stream[len(stream) % new_n_envs :], DEALT_STEPS * new_n_envs
+    hands = np.split(stream, range(turn, len(stream), turn))
+    return np.concatenate([hand.reshape(new_n_envs, -1).T for hand in hands])
 
 
 class WindowBuffer(RolloutBuffer):
@@ -49,13 +81,18 @@ class WindowBuffer(RolloutBuffer):
         n_envs: int = 1,
         float_keys: tuple[str | None, ...] = (),
     ) -> None:
-        self.float_keys, self.span = float_keys, buffer_size
+        self.float_keys = float_keys
         super().__init__(buffer_size, observation_space, action_space, device, gae_lambda, gamma, n_envs)
 
     def reset(self) -> None:
-        """Empty the window. ``start_episodes`` must follow."""
-        shape = (self.buffer_size, self.n_envs)
-        n_steps = self.buffer_size * self.n_envs
+        """Empty the window."""
+        self.arrange(self.buffer_size, self.n_envs, self.float_keys, None)
+
+    def arrange(
+        self, buffer_size: int, n_envs: int, float_keys: tuple[str | None, ...], contents: dict[str, np.ndarray] | None
+    ) -> None:
+        """Take this shape, and hold the newest of ``contents`` that fit. If that is refused, nothing changes."""
+        shape, n_steps = (buffer_size, n_envs), buffer_size * n_envs
         needed = n_steps * (observation_bytes(self.observation_space) + 8 * self.action_dim + 80)
         memory = psutil.virtual_memory()
         # The pool reserves twice its usual size in addresses, which the system refuses past its total memory.
@@ -65,16 +102,53 @@ class WindowBuffer(RolloutBuffer):
                 "Lower window_size (and n_steps: the window holds at least one rollout)."
             )
         continuous = isinstance(self.action_space, (spaces.Box, spaces.MultiBinary))
-        self.actions = np.zeros((*shape, self.action_dim), np.float32 if continuous else np.int64)
-        self.log_probs, self.rewards = np.zeros(shape, np.float32), np.zeros(shape, np.float32)
-        self._links, self._n_added = np.zeros(shape, window_kernels.LINK), np.zeros(1, np.int64)
-        self._slots, self._heads = window_kernels.empty_pool(n_steps, self.n_envs)
-        self._pools = {
-            key: np.zeros((len(self._slots), *part.shape), np.float32 if key in self.float_keys else part.dtype)
-            for key, part in _parts(self.observation_space).items()
-        }
-        self._none_truncated = np.zeros(self.n_envs, bool)
-        BaseBuffer.reset(self)
+        actions = np.zeros((*shape, self.action_dim), np.float32 if continuous else np.int64)
+        ring, links = (actions, np.zeros(shape, np.float32), np.zeros(shape, np.float32)), np.zeros(shape, LINK)
+        n_rows, used = 0, np.zeros(0, np.int64)
+        if contents is not None:
+            self._check(contents)
+            order = _deal(*contents["rewards"].shape, n_envs)[-buffer_size:]
+            n_rows, names = len(order), LINK.names or ()
+            for name, column in zip((*RING_COLUMNS, *names), (*ring, *(links[name] for name in names)), strict=True):
+                column[:n_rows] = contents[name].reshape(-1, *column.shape[2:])[order]
+            used = _renumber(links[:n_rows])
+        slots, heads = window_kernels.new_pool(links, len(used))
+        pools = {}
+        for key, part in parts(self.observation_space).items():
+            pools[key] = np.zeros((len(slots), *part.shape), np.float32 if key in float_keys else part.dtype)
+            if contents is not None:
+                pools[key][1 : len(used) + 1] = contents[_pool_name(key)][used - 1]
+
+        self.buffer_size, self.n_envs, self.float_keys, self.span = buffer_size, n_envs, float_keys, buffer_size
+        self.actions, self.log_probs, self.rewards = ring
+        self._links, self._slots, self._heads, self._pools, self._n_added = links, slots, heads, pools, np.array([n_rows])
+        self._no_cuts, self.started = np.zeros(n_envs, np.int64), False
+        self._sync_position()
+
+    def contents(self, n_steps: int | None = None) -> dict[str, np.ndarray]:
+        """The last ``n_steps`` of each env, or all, as plain arrays, oldest first. Episodes under way count as truncated.
+
+        ``state``, ``next`` and ``first`` number the observations from 1. ``next`` is -1 where an episode terminated.
+        """
+        rows = self.latest(self.size() if n_steps is None else n_steps)
+        links = self._links[rows]
+        last = links[-1:]
+        last["cut"][(last["cut"] == WHOLE) & (last["next"] != TERMINATED)] = TRUNCATED
+        used = _renumber(links)
+        columns = {name: links[name] for name in LINK.names or ()} | {name: getattr(self, name)[rows] for name in RING_COLUMNS}
+        return columns | {_pool_name(key): pool[used] for key, pool in self._pools.items()}
+
+    def _check(self, contents: dict[str, np.ndarray]) -> None:
+        """Kernels check no bounds, so contents from another task must not reach them."""
+        expected = {_pool_name(key): part.shape for key, part in parts(self.observation_space).items()}
+        found = {name: array.shape[1:] for name, array in contents.items() if name.startswith("observations")}
+        if found != expected:
+            raise ValueError(f"The saved window has the shapes {found}, and this model observes {expected}.")
+        actions, space = contents["actions"], self.action_space
+        choices = getattr(space, "nvec", getattr(space, "n", None)) if not isinstance(space, spaces.MultiBinary) else 2
+        valid = actions.dtype.kind == "f" if choices is None else ((actions >= 0) & (actions % 1 == 0)).all()
+        if actions.shape[2] != self.action_dim or not valid or (choices is not None and (actions >= choices).any()):
+            raise ValueError(f"The actions of the saved window are not those of {space}.")
 
     @property
     def observations(self) -> Any:  # type: ignore[override]
@@ -95,6 +169,21 @@ class WindowBuffer(RolloutBuffer):
         links = self._links[rows]
         return self.observations_at(links["state"]), self.rewards[rows], links["time"] == 0
 
+    def recent_rewards(self, n_steps: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The rewards of the last ``n_steps`` steps, which of those began an episode, and which terminated one."""
+        rows = self.latest(n_steps)
+        return self.rewards[rows], self._links["time"][rows] == 0, self._links["next"][rows] == TERMINATED
+
+    def sample_states(self, n_steps: int) -> np.ndarray:
+        """The slots of at most this many states: half of them the latest, and half spread over the rest."""
+        states = self._links["state"][self.latest(self.size())].ravel()
+        earlier = states[: -(n_steps // 2)]
+        return np.concatenate([earlier[:: 1 + len(earlier) // (n_steps // 2)], states[-(n_steps // 2) :]])
+
+    def latest_episodes(self, most: int) -> tuple[np.ndarray, float]:
+        """The slots of the first states of the latest episodes, and the mean number of their steps in the window."""
+        return window_kernels.latest_episodes(self._links, self._n_added.item(), most)
+
     def observations_at(self, slots: np.ndarray) -> Any:
         if None in self._pools:
             return self._pools[None].take(slots, axis=0)
@@ -102,7 +191,7 @@ class WindowBuffer(RolloutBuffer):
 
     def _write(self, slots: np.ndarray, observations: Any) -> None:
         for key, pool in self._pools.items():
-            part = np.asarray(observations if key is None else observations[key])
+            part = np.asarray(part_of(observations, key))
             if part.dtype == np.float16:  # which numba lacks
                 part = part.astype(np.float32)
             if part.dtype.kind == "f" and not window_kernels.all_finite(part.ravel()):
@@ -115,6 +204,7 @@ class WindowBuffer(RolloutBuffer):
         self._write(self._heads["incoming"], observations)
         window_kernels.restart(self._slots, self._heads, self._links, self._n_added)
         self._sync_position()  # Ctrl-C may have cut the last add() short of this
+        self.started = True
 
     def add(  # type: ignore[override]
         self,
@@ -128,16 +218,18 @@ class WindowBuffer(RolloutBuffer):
         """Store the step that each env took from its last observation. Nothing is stored if any of it is refused.
 
         :param next_observations: As the VecEnv returned them: where an episode ended, the first of the next one.
-        :param final_observations: By env, the last observation of each episode that was truncated and not terminated.
+        :param final_observations: By env, the last observation of each episode that was truncated and not terminated,
+            or None if the env did not show it.
         """
         rewards = np.asarray(rewards, np.float32).reshape(self.n_envs)
         if not window_kernels.all_finite(rewards):
             raise ValueError(f"The environment returned a reward that is NaN or infinite as float32: {rewards}")
         self._write(self._heads["incoming"], next_observations)
-        truncated = self._none_truncated.copy() if final_observations else self._none_truncated
+        cuts = self._no_cuts.copy() if final_observations else self._no_cuts
         for env, observation in final_observations.items():
-            self._write(self._heads["final"][env], observation)
-            truncated[env] = True
+            cuts[env] = UNSEEN if observation is None else TRUNCATED
+            if observation is not None:
+                self._write(self._heads["final"][env], observation)
         step = (
             np.asarray(actions, self.actions.dtype).reshape(self.n_envs, self.action_dim),
             log_probs.reshape(self.n_envs),
@@ -145,11 +237,11 @@ class WindowBuffer(RolloutBuffer):
         )
         ring = (self.actions, self.log_probs, self.rewards)
         dones = np.asarray(dones, bool).reshape(self.n_envs)
-        window_kernels.commit(self._slots, self._heads, self._links, self._n_added, ring, step, dones, truncated)
+        window_kernels.commit(self._slots, self._heads, self._links, self._n_added, ring, step, dones, cuts)
         self._sync_position()
 
     def get(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise NotImplementedError("The window keeps no returns or advantages. Use sample_batches() or recent().")
+        raise NotImplementedError("The window keeps no returns or advantages. Use latest() or recent().")
 
     compute_returns_and_advantage = get
 
@@ -162,17 +254,12 @@ class WindowBuffer(RolloutBuffer):
         n_batches: int,
         batch_size: int | None,
         sequence_length: int,
-        gamma: float,
-        reward_unit: float,
-        with_first: bool,
+        terms: Terms,
         rng: np.random.Generator,
+        span: int | None = None,
     ) -> list[Batch]:
-        """Draw minibatches of whole sequences, uniformly. A batch that could hold the window is the window, in order.
-
-        :param reward_unit: Rewards are divided by this.
-        :param with_first: Give each step its episode's first state too.
-        """
-        size = min(self.size(), self.span)
+        """Draw minibatches of whole sequences from the last ``span`` steps. A batch that could hold them is them, in order."""
+        size = min(self.size(), span or self.span)
         if batch_size is None or batch_size >= size * self.n_envs:
             length = size
             starts = np.empty((n_batches, self.n_envs, 2), np.int64)
@@ -180,7 +267,6 @@ class WindowBuffer(RolloutBuffer):
         else:
             length = min(sequence_length, batch_size, size)
             starts = (rng.random((n_batches, batch_size // length, 2)) * (size, self.n_envs)).astype(np.int64)
-        ring = (self.actions, self.log_probs, self.rewards)
-        settings = (length, sequence_length, gamma, reward_unit, with_first)
-        oldest = (self.pos - size) % self.buffer_size
+        ring, oldest = (self.actions, self.log_probs, self.rewards), (self.pos - size) % self.buffer_size
+        settings = (length, sequence_length, *terms)
         return [Batch(*window_kernels.gather(self._links, oldest, size, ring, start, *settings)) for start in starts]

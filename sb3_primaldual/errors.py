@@ -15,3 +15,7 @@ class DivergenceError(ValueError):
             f"Training diverged: {self.args[0]} is NaN or infinite. The model keeps the weights it had before this step. "
             "Lower learning_rate and value_learning_rate, or raise penalty_coef or kl_coef."
         )
+
+
+class MissingCodeError(ValueError):
+    """A saved model needs a function or class that cannot run here. Pass it to ``load`` in ``custom_objects``."""

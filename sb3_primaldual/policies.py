@@ -1,6 +1,10 @@
 """SB3's actor-critic policies, with running scales inside and LayerNorm in the hidden layers."""
 
+import copyreg
 import math
+from abc import ABCMeta
+from collections.abc import Mapping
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -9,14 +13,19 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.distributions import DiagGaussianDistribution
 from stable_baselines3.common.policies import ActorCriticPolicy
-from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, NatureCNN
+from stable_baselines3.common.torch_layers import CombinedExtractor, NatureCNN
 from stable_baselines3.common.type_aliases import Schedule
 from torch import nn
 
-from sb3_primaldual.scales import ActionUnits, Scales
+from sb3_primaldual import anatomy, formats
+from sb3_primaldual.distributions import Range
+from sb3_primaldual.observations import parts, tuple_as_dict
+from sb3_primaldual.randomness import torch_draws_from
+from sb3_primaldual.scales import ActionUnits, Moments, Scales
 
 FIRST_BIAS = 0.6  # in deviations of what the first layer makes of standardised inputs
 FEW_INPUTS = 8
+SMALL_MLP = 1_000_000  # parameters
 
 
 def first_deviation(n_actions: int) -> float:
@@ -24,29 +33,97 @@ def first_deviation(n_actions: int) -> float:
 
 
 class ScaledPolicy(ActorCriticPolicy):
-    """What ``PrimalDualAC`` adds to any actor-critic policy: running scales."""
+    """What ``PrimalDualAC`` adds to any actor-critic policy: scales, and an optimiser for V."""
 
     value_optimizer: th.optim.Optimizer
     action_units: ActionUnits | None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.scales = Scales(self.observation_space, self.normalize_images)
-        # Hooks, so that the scales also apply in a subclass that replaces forward() or its kin.
-        for extractor in {self.pi_features_extractor, self.vf_features_extractor}:
-            extractor.register_forward_pre_hook(self.scales.standardize)
-        self.value_net.register_forward_hook(self.scales.to_reward_units)
-        self.action_units = None
+        self._add_scales()
+
+    def _add_scales(self) -> None:
+        self.scales = Scales(self.observation_space, self.normalize_images).to(self.device)
+        self.action_units, self.known_modules = None, list[nn.Module]()
+        self.scales.attach(self, [])
+
+    @property
+    def optimizers(self) -> dict[str, th.optim.Optimizer]:
+        """By the network that each steps."""
+        return {"pi": self.optimizer, "v": self.value_optimizer}
+
+    def place_scales(self) -> None:
+        """Move the scales onto the first layers where it can be done, and follow layers that the user has replaced.
+
+        The policy computes what it did. A new layer has had no hook, so its scales start again from none.
+        """
+        if self.known_modules == (modules := list(self.modules())[1:]):
+            return
+        scales, first_layers, hooked = self.scales, anatomy.first_layers(self), self.scales.hooks()
+        readers: Any = first_layers if scales.first_layers else anatomy.extractors(self)
+        if not readers or any(reader not in hooked for reader in readers):
+            for key, moments in scales.by_key().items():
+                scales.move_observations(key, *Moments(moments.mean.shape).views(), fold=True)
+        if self.value_net not in hooked:
+            scales.move_values(1.0, 0.0, None)
+        if self.action_units and self.action_net not in hooked:
+            self.action_units.centre.zero_()
+            self.action_units.radius.fill_(1)
+        scales.attach(self, first_layers)
+        self.known_modules = modules
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        """Also takes the weights of an older release, and those of a policy without scales, such as PPO's."""
+        self.place_scales()
+        state = formats.upgraded_weights(state_dict)
+        # A state dict lists the modules that it came from. One that was put together by hand may be partial on purpose.
+        source = getattr(state_dict, "_metadata", None)
+        unscaled = Scales(self.observation_space, self.normalize_images).state_dict(prefix="scales.")
+        if self.action_units:
+            zeros = th.zeros_like(self.action_units.centre)
+            unscaled |= {"action_units.centre": zeros, "action_units.radius": zeros + 1}
+        for module in ("scales", "action_units"):
+            if not any(name.startswith(module) for name in state) and (strict or (source and module not in source)):
+                state |= {name: value for name, value in unscaled.items() if name.startswith(module)}
+        return super().load_state_dict(state, strict, assign)
+
+    def action_range(self) -> Range:
+        return Range.of(self.action_space, self.action_units.bounded if self.action_units else False)  # type: ignore[arg-type]
+
+    def from_tuple(self, observation: Any) -> Any:
+        """Key a Tuple observation as ``VecTupleAsDict`` does. Anything else passes."""
+        if isinstance(observation, tuple) and isinstance(self.observation_space, spaces.Dict):
+            keyed = tuple_as_dict(observation)
+            if keyed.keys() == self.observation_space.keys() and not isinstance(observation[-1], dict):
+                return keyed
+        return observation
+
+    def obs_to_tensor(self, observation: Any) -> tuple[Any, bool]:
+        return super().obs_to_tensor(self.from_tuple(observation))
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         return super()._get_constructor_parameters() | {"share_features_extractor": self.share_features_extractor}
+
+    def _log_deviation(self, half_ranges: float) -> Any:
+        return math.log(half_ranges) + (self.action_units.radius.log() if self.action_units else 0.0)
 
     def log_std_floor(self, min_std: float) -> th.Tensor | None:
         """How low training may take ``log_std``, if this is a Gaussian policy. A deviation that is lower already stays so."""
         if not min_std or type(self.action_dist) is not DiagGaussianDistribution:
             return None
-        floor = (min_std * self.action_units.radius).log() if self.action_units else math.log(min_std)
-        return self.log_std.detach().clamp(max=floor)
+        return self.log_std.detach().clamp(max=self._log_deviation(min_std))
+
+    def widen_noise(self) -> None:
+        """Raise the deviation of a Gaussian policy to the one that it began with."""
+        if type(self.action_dist) is DiagGaussianDistribution and self.log_std.requires_grad:
+            self.log_std.data.clamp_(min=self._log_deviation(math.exp(self.log_std_init)))
+
+
+class _WithScales(ABCMeta):
+    """The type of the classes that ``with_scales`` makes. They have no name to import, so a pickle makes them again."""
+
+
+copyreg.pickle(_WithScales, lambda made: (with_scales, (without_scales(made),)))
 
 
 @cache
@@ -54,12 +131,34 @@ def with_scales(policy_class: type[ActorCriticPolicy]) -> type[ScaledPolicy]:
     """Return ``policy_class``, or a subclass of it that is also a ``ScaledPolicy``."""
     if issubclass(policy_class, ScaledPolicy):
         return policy_class
+    return _WithScales(policy_class.__name__, (ScaledPolicy, policy_class), {})  # type: ignore[return-value]
 
-    class Scaled(ScaledPolicy, policy_class):  # type: ignore[valid-type, misc]
-        pass
 
-    Scaled.__name__ = policy_class.__name__
-    return Scaled
+def without_scales(policy_class: Any) -> type[ActorCriticPolicy]:
+    return policy_class.__bases__[1] if type(policy_class) is _WithScales else policy_class
+
+
+def recipe(policy: ScaledPolicy, usual_kwargs: dict[str, Any]) -> dict[str, Any] | None:
+    """The ``policy_kwargs`` that build a policy of this shape, if any that we can think of do."""
+    given = {"observation_space", "action_space", "lr_schedule", "use_sde"}
+    told = {name: value for name, value in policy._get_constructor_parameters().items() if name not in given}
+    if not policy.use_sde:
+        told = {name: value for name, value in told.items() if name not in ("squash_output", "full_std", "use_expln")}
+    for kwargs in (told, usual_kwargs, {}):
+        # A subclass may fix some arguments itself, and refuse them.
+        with suppress(TypeError), torch_draws_from(np.random.default_rng(0), th.device("cpu")):
+            twin = type(policy)(policy.observation_space, policy.action_space, lambda _: 0.0, use_sde=policy.use_sde, **kwargs)
+            if repr(twin) == repr(policy):
+                return kwargs
+    return None
+
+
+def adopt(policy: Any) -> ScaledPolicy:
+    """Make a stock policy a ``ScaledPolicy`` in place, so that whoever holds it sees it learn. It computes what it did."""
+    if not isinstance(policy, ScaledPolicy):
+        policy.__class__ = with_scales(type(policy))
+        policy._add_scales()
+    return policy
 
 
 class MlpPolicy(ScaledPolicy):
@@ -93,11 +192,11 @@ class MlpPolicy(ScaledPolicy):
         super().__init__(observation_space, action_space, lr_schedule, net_arch, activation_fn, *args, **kwargs)
         if layer_norm and self.ortho_init:  # normalised features are large from the start
             self.init_weights(self.value_net, gain=0.1)
-            if self.scales.keys == [None] and type(self.features_extractor) is FlattenExtractor:
+            if self.scales.keys and anatomy.has_stock_extractors(self):
                 self._draw_first_biases()
         if scale_actions and isinstance(action_space, spaces.Box) and not self.squash_output:
             self.action_units = ActionUnits(action_space)
-            self.action_net.register_forward_hook(self.action_units.to_action_units)
+            self.scales.attach(self, [])
             # gSDE without full_std has one deviation for all the actions.
             self.log_std.data += self.action_units.radius.log().reshape(self.log_std.shape[-1], -1).mean(dim=1)
 
@@ -118,12 +217,18 @@ class MlpPolicy(ScaledPolicy):
         return super()._get_constructor_parameters() | {"layer_norm": self.layer_norm, "scale_actions": self.scale_actions}
 
 
+def quicker_on_cpu(policy: nn.Module) -> bool:
+    convolutional = any(isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d) for module in policy.modules())
+    return not convolutional and sum(parameter.numel() for parameter in policy.parameters()) < SMALL_MLP
+
+
 def default_shape(
     policy_class: type[ActorCriticPolicy], observation_space: spaces.Space, given: dict[str, Any]
 ) -> dict[str, Any]:
     """The ``policy_kwargs`` that a new model falls back on: a wider V where there is more to observe."""
-    plain = policy_class is MlpPolicy and "features_extractor_class" not in given
-    if plain and isinstance(observation_space, spaces.Box) and spaces.flatdim(observation_space) > FEW_INPUTS:
+    plain = policy_class in (MlpPolicy, MultiInputPolicy) and "features_extractor_class" not in given
+    boxes = all(isinstance(part, spaces.Box) for part in parts(observation_space).values())
+    if plain and boxes and spaces.flatdim(observation_space) > FEW_INPUTS:
         return {"net_arch": {"pi": [64, 64], "vf": [128, 128]}}
     return {}
 

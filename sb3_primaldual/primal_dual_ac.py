@@ -3,32 +3,32 @@
 import inspect
 import io
 import math
-import pathlib
 from collections.abc import Iterable
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
+from stable_baselines3.common.base_class import maybe_make_env
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
+from stable_baselines3.common.save_util import load_from_zip_file
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
-from stable_baselines3.common.utils import FloatSchedule, check_for_correct_spaces
-from stable_baselines3.common.vec_env import VecEnv
-from torch import nn
+from stable_baselines3.common.utils import check_for_correct_spaces, get_device
+from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
-from sb3_primaldual import lagrangian, saving, settings
-from sb3_primaldual.backends import Backends, CompiledBackend
-from sb3_primaldual.backends.autograd import split_parameters
-from sb3_primaldual.buffers import WindowBuffer, observation_bytes
+from sb3_primaldual import formats, lagrangian, optimizers, policies, saving, settings, upkeep
+from sb3_primaldual.backends import Backends
+from sb3_primaldual.buffers import WindowBuffer
 from sb3_primaldual.collector import Collector, OuterScales
-from sb3_primaldual.policies import CnnPolicy, MlpPolicy, MultiInputPolicy, ScaledPolicy, default_shape, with_scales
-from sb3_primaldual.settings import Derived, refuse_unknown
+from sb3_primaldual.observations import VecTupleAsDict, observation_bytes
+from sb3_primaldual.pace import Pace
+from sb3_primaldual.policies import CnnPolicy, MlpPolicy, MultiInputPolicy, ScaledPolicy
+from sb3_primaldual.randomness import TORCH_GENERATOR
+from sb3_primaldual.settings import Derived, ScheduleOf, refuse_unknown
 
-# Unless its size is given, the window grows with the run: old steps mislead while π moves fast, and steady it later.
-FIRST_WINDOW, WINDOW_SHARE = 5_000, 0.25
-SMALL_MLP = 1_000_000  # parameters
+LOGGED_STARTS = 16  # episodes
 
 
 class PrimalDualAC(OnPolicyAlgorithm):
@@ -87,16 +87,22 @@ class PrimalDualAC(OnPolicyAlgorithm):
         "CnnPolicy": CnnPolicy,
         "MultiInputPolicy": MultiInputPolicy,
     }
-    n_steps: Any = Derived(lambda model: max(1, 32 // model.n_envs))
+    n_steps: Any = Derived(lambda model: settings.usual_n_steps(model.n_envs))
     gradient_steps: Any = Derived(lambda model: math.ceil(model.n_steps * model.n_envs / 4))
     window_size: Any = Derived(lambda model: max(1, min(65_536, 2**30 // observation_bytes(model.observation_space))))
     advantage_lambda: Any = Derived(lambda model: model.gae_lambda**7)
+    next_value_grad: Any = Derived(lambda model: 0.4 * max(0.0, 1 - model._pace.age / 16_000))
     ent_coef: Any = Derived(lambda model: 0.02 if isinstance(model.action_space, spaces.Box) else 0.0)
+    lr_schedule: Any = ScheduleOf("learning_rate")
+    value_lr_schedule: Any = ScheduleOf("value_learning_rate")
     policy: ScaledPolicy
     rollout_buffer: WindowBuffer
-    _default_shape: dict[str, Any] | None = None  # saved, so that a model keeps its shape whatever the defaults become
-    _n_collected = 0  # transitions in the model's life; ``num_timesteps`` restarts with each learn()
+    _pace: Pace
+    _collector: Any = None
+    _default_shape: dict[str, Any]  # saved, so that a model keeps its shape whatever the defaults become
+    _own_optimizers: optimizers.Layout | None = None  # those that the user put in place of ours
     _mid_step = False  # the env has moved, or may have, and ``_last_obs`` has not
+    _built = False
 
     def __init__(
         self,
@@ -110,7 +116,7 @@ class PrimalDualAC(OnPolicyAlgorithm):
         gae_lambda: float = 0.95,
         linear_coef: float = 0.1,
         penalty_coef: float = 1.0,
-        next_value_grad: float = 0.4,
+        next_value_grad: float | None = None,
         discount_occupancy: bool = True,
         kl_coef: float = 2.0,
         window_size: int | None = None,
@@ -141,6 +147,10 @@ class PrimalDualAC(OnPolicyAlgorithm):
         **unknown: Any,
     ) -> None:
         refuse_unknown(unknown, inspect.signature(PrimalDualAC).parameters)
+        if isinstance(policy, str) and "Lstm" in policy:
+            raise ValueError(settings.RECURRENT.format(policy))
+        if isinstance(getattr(env := maybe_make_env(env, verbose), "observation_space", None), spaces.Tuple):
+            policy = "MultiInputPolicy" if policy == "MlpPolicy" else policy
         super().__init__(
             policy,
             env,
@@ -187,53 +197,53 @@ class PrimalDualAC(OnPolicyAlgorithm):
 
     def train(self) -> None:
         """Take ``gradient_steps`` primal-dual steps on minibatches of the window. ``lagrangian.py`` defines each term."""
-        self._update_learning_rates()
-        networks = self._backends.for_training(self.verbose)
-        gamma, unit = float(self.gamma), float(self.policy.scales.value_unit)
-        gae_lambda, advantage_lambda = float(self.gae_lambda), float(self.advantage_lambda)
-        batches = self.rollout_buffer.sample_batches(
-            self.gradient_steps, self.batch_size, self.sequence_length, gamma, unit, not self.discount_occupancy, self._rng
+        if not self.rollout_buffer.size():  # a callback has emptied it
+            return
+        upkeep.before_updates(self)
+        window, observe, rng, terms = self.rollout_buffer, self._collector.observations, self._rng, upkeep.terms(self)
+        backend, log_std_floor = (
+            self._backends.for_training(self.policy, self.verbose),
+            self.policy.log_std_floor(self.min_std),
         )
-        n = len(batches[0].steps)  # the same in each minibatch
-        d_kl, d_entropy, d_barrier = self.kl_coef / n, -self.ent_coef / n, self.barrier_coef / n
-        log_std_floor = self.policy.log_std_floor(self.min_std)
+        batches = window.sample_batches(self.gradient_steps, self.batch_size, self.sequence_length, terms, rng)
+        first_states, episode_steps = window.latest_episodes(LOGGED_STARTS)
+        occupancy = (bool(self.discount_occupancy), *lagrangian.occupancy_scale(episode_steps, window.span, terms.gamma))
+        gae_lambda, advantage_lambda, n = float(self.gae_lambda), float(self.advantage_lambda), len(batches[0].steps)
+        next_value_grad = float(self.next_value_grad)
+        d_regularisers = (self.kl_coef / n, -self.ent_coef / n, self.barrier_coef / n)
         # π_old on each minibatch, taken before π moves. On the first, it is π itself.
-        old_policies = [
-            None,
-            *(networks.old_policy(self._collector.observations(slots), actions) for _, actions, slots in batches[1:]),
+        olds = [
+            backend.forward(("pi",), observe(slots[:n]), actions, rng, False)[0]["pi"] for _, actions, slots in batches[1:]
         ]
 
-        for (steps, actions, slots), old_policy in zip(batches, old_policies, strict=True):
-            values, log_prob, old_log_prob, kl, entropy = networks.evaluate(
-                self._collector.observations(slots), actions, old_policy
-            )
+        for (steps, actions, slots), old in zip(batches, [None, *olds], strict=True):
+            outputs, tape = backend.forward(("pi", "v"), observe(slots), actions, rng, training=True)
+            pi, values = outputs["pi"], outputs["v"]
+            log_prob, old_log_prob, kl, entropy = pi.terms(old or pi, actions)
             delta, weight = lagrangian.residuals(steps, values, old_log_prob)
             delta_lambda = lagrangian.lambda_sums(steps, delta, weight, gae_lambda)
 
             # Primal: V descends  linear_coef × ((1−γ) E[V(s₀)] + E[δ])  +  c × E[δ²].
-            initial_value, residual, d_linear = lagrangian.linear_terms(
-                steps, values, delta, weight, gamma, self.discount_occupancy
-            )
-            penalty, d_penalty = lagrangian.penalty_term(
-                steps, len(values), delta_lambda, weight, gae_lambda, float(self.next_value_grad)
-            )
+            _, residual, d_linear = lagrangian.linear_terms(steps, values, delta, weight, terms.gamma, *occupancy)
+            penalty, d_penalty = lagrangian.penalty_term(steps, len(values), delta_lambda, weight, gae_lambda, next_value_grad)
             d_values = self.linear_coef * d_linear + self.penalty_coef * d_penalty
 
             # Dual: π ascends  E[δ]  −  kl_coef × KL(π_old ‖ π)  +  ent_coef × entropy  −  barrier_coef × barrier.
             advantage = lagrangian.lambda_sums(steps, delta, weight, advantage_lambda)
-            gain, d_gain = lagrangian.dual_term(steps, log_prob, old_log_prob, advantage, self.normalize_advantage)
-            networks.descend(d_values, -d_gain, d_kl, d_entropy, d_barrier, self.max_grad_norm)
+            gain, d_gain = lagrangian.dual_term(steps, log_prob, old_log_prob, advantage, bool(self.normalize_advantage))
+            d_pi = pi.derivative(old or pi, actions, -d_gain, *d_regularisers)
+
+            backend.backward(tape, {"pi": d_pi, "v": (d_values,)})
+            backend.step(self.max_grad_norm)
             self._n_updates += 1
         if log_std_floor is not None:
             self.policy.log_std.data.clamp_(min=log_std_floor)
+        upkeep.after_updates(self)
 
-        logs = {
-            "initial_value": initial_value,
-            "residual": residual,
-            "penalty": penalty,
-            "dual_gain": gain,
-            "value_unit": unit,
-        }
+        first_values = backend.forward(("v",), observe(first_states), actions[:1], rng, training=False)[0]["v"]
+        unit = terms.value_unit
+        logs = {"initial_value": (1 - terms.gamma) * (terms.value_origin + unit * float(first_values.mean()))}
+        logs |= {"residual": unit * residual, "penalty": unit**2 * penalty, "dual_gain": unit * gain, "value_unit": unit}
         logs |= zip(lagrangian.DIAGNOSTICS, lagrangian.diagnostics(values, delta_lambda, weight, kl, entropy), strict=True)
         for name, value in logs.items():
             self.logger.record(f"train/{name}", value)
@@ -248,146 +258,207 @@ class PrimalDualAC(OnPolicyAlgorithm):
         reset_num_timesteps: bool = True,
         progress_bar: bool = False,
     ) -> Self:
-        """Train for ``total_timesteps``, rounded up to whole rollouts, and log every ``log_interval`` rollouts."""
-        return super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
+        """Train for ``total_timesteps``, rounded up to whole rollouts. Log every ``log_interval`` rollouts, and at the end."""
+        self._logged_at = None
+        super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
+        if log_interval is not None and self.num_timesteps not in (self._logged_at, self._num_timesteps_at_start):
+            last, excluded = dict(self.logger.name_to_value), dict(self.logger.name_to_excluded)
+            self.dump_logs(math.ceil((self.num_timesteps - self._num_timesteps_at_start) / (self.n_steps * self.n_envs)))
+            for name, value in last.items():  # scripts read them after learn(), as they can with PPO
+                self.logger.record(name, value, excluded.get(name))
+        return self
 
+    def dump_logs(self, iteration: int = 0) -> None:
+        self._logged_at: int | None = self.num_timesteps
+        super().dump_logs(iteration)
+
+    def predict(self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = False) -> Any:
+        """As in SB3. Any number of threads may call it at once."""
+        if isinstance(observation, tuple) and isinstance(self.policy, ScaledPolicy):
+            observation = self.policy.from_tuple(observation)
+        return self._backends.predict(self.policy, observation, state, episode_start, deterministic)
+
+    def collect_rollouts(self, env: VecEnv, callback: BaseCallback, rollout_buffer: Any, n_rollout_steps: int) -> bool:
+        self._follow_changes()
+        return self._collector.collect(self, callback, n_rollout_steps)
+
+    # Setting up, and following what the user assigns afterwards
+
+    @th.inference_mode(False)
     def _setup_model(self) -> None:
         # Checked here, since load() sets attributes without the constructor.
+        if new := not hasattr(self, formats.FORMAT_KEY):
+            self._pace, self.primal_dual_format = Pace(), formats.FORMAT_VERSION
         settings.check_spaces(self.observation_space, self.action_space)
         settings.check_settings(self)
-        if not hasattr(self, "primal_dual_format"):  # new, not loaded
-            self._default_shape = default_shape(self.policy_class, self.observation_space, self.policy_kwargs)  # type: ignore[arg-type]
-        self.primal_dual_format = saving.FORMAT_VERSION
-        self._setup_lr_schedule()
-        self.set_random_seed(self.seed)
-        self._rng = np.random.default_rng(np.random.randint(2**31) if self.seed is None else self.seed)
-        self._setup_window()
-
-        if not issubclass(self.policy_class, ActorCriticPolicy) or hasattr(self.policy_class, "_process_sequence"):
-            raise ValueError(
-                f"The policy must be a feed-forward ActorCriticPolicy, which {self.policy_class.__name__} is not."
+        settings.check_classes(self.policy_class, self.rollout_buffer_class or WindowBuffer)
+        self.policy_class = policies.without_scales(self.policy_class)
+        if new:
+            self._default_shape = policies.default_shape(self.policy_class, self.observation_space, self.policy_kwargs)
+        self._backends, self._collector = Backends(), None
+        first_rates = [settings.first_rate(name, getattr(self, name)) for name in settings.RATES]
+        with TORCH_GENERATOR:
+            self._rng = np.random.default_rng(np.random.randint(2**31))
+            # A resumed run that began from the seed again would replay its first episodes.
+            self.set_random_seed(None if self.seed is None else (self.seed + self._pace.age) % 2**32)
+            self.policy = policies.with_scales(self.policy_class)(
+                *(self.observation_space, self.action_space, lambda _: first_rates[0]),
+                use_sde=self.use_sde,
+                **self._default_shape | self.policy_kwargs,
             )
-        policy_kwargs = (self._default_shape or {}) | self.policy_kwargs
-        self.policy = with_scales(self.policy_class)(
-            self.observation_space, self.action_space, self.lr_schedule, use_sde=self.use_sde, **policy_kwargs
-        )
-        convolutional = any(isinstance(module, nn.modules.conv._ConvNd) for module in self.policy.modules())
-        if self._automatic_device and not convolutional and sum(p.numel() for p in self.policy.parameters()) < SMALL_MLP:
+        self.policy.place_scales()
+        if self._automatic_device and policies.quicker_on_cpu(self.policy):
             self.device = th.device("cpu")
-        actor, critic, shared = split_parameters(self.policy)
-        self.policy.to(self.device)
-        build, options = self.policy.optimizer_class, self.policy.optimizer_kwargs
-        self.policy.optimizer = build([{"params": actor + shared}], lr=self.lr_schedule(1), **options)  # type: ignore[call-arg]
-        self.policy.value_optimizer = build([{"params": critic}], lr=self.value_lr_schedule(1), **options)  # type: ignore[call-arg]
-        if self.use_sde:
-            self._collector.redraw_sde(self.policy)
-        self._backends = Backends(self.policy, shared)
+        optimizers.build(self.policy.to(self.device), first_rates)
+        self._usual_optimizers, self._known_policy = optimizers.layout(self.policy), self.policy
+        optimizers.rebuild(self.policy, self._own_optimizers or {})
+        if new:
+            self._pace.own_weights = upkeep.checksums(self.policy)
+
+        self.rollout_buffer = (self.rollout_buffer_class or WindowBuffer)(
+            *(1, self.observation_space, self.action_space, self.device),
+            **{"gae_lambda": self.gae_lambda, "gamma": self.gamma, "n_envs": self.n_envs} | self.rollout_buffer_kwargs,
+        )
+        self._built = True
+        if self.env is not None:
+            self._use_env(self.env)
 
     def _setup_lr_schedule(self) -> None:
-        super()._setup_lr_schedule()
-        self.value_lr_schedule = FloatSchedule(self.value_learning_rate)
+        """The schedules follow the rates by themselves."""
 
-    def _setup_window(self) -> None:
-        buffer_class = self.rollout_buffer_class or WindowBuffer
-        if not issubclass(buffer_class, WindowBuffer):
-            raise ValueError(f"rollout_buffer_class must extend WindowBuffer, which {buffer_class.__name__} does not.")
-        self.rollout_buffer = buffer_class(
-            1 if self.env is None else max(self.n_steps, self.window_size // self.n_envs),
-            self.observation_space,
-            self.action_space,
-            device=self.device,
-            gamma=self.gamma,
-            gae_lambda=self.gae_lambda,
-            n_envs=self.n_envs,
-            float_keys=tuple(OuterScales(self.env).shapes),
-            **self.rollout_buffer_kwargs,
-        )
-        self._collector = Collector(self.env, self.rollout_buffer, self.use_sde, self._rng)
+    def set_random_seed(self, seed: int | None = None) -> None:
+        if seed is not None:
+            with TORCH_GENERATOR:
+                super().set_random_seed(seed)
+            self._rng.bit_generator.state = np.random.PCG64(seed).state
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A setting that is assigned to a built model is used or refused."""
+        if name in settings.WATCHED and self._built:
+            settings.check_assignment(self, name, value)
+            if name == "env" and value is not None:
+                return self.set_env(value, force_reset=value is not self.env)
+            if name == "env":
+                self._collector = None
+            elif name == "seed":
+                self.set_random_seed(value)
+            elif name == "device":
+                optimizers.move(self.policy, value := get_device(value))
+            elif name == "stats_window_size":
+                self._stats_window_size = value
+        super().__setattr__(name, value)
+
+    @staticmethod
+    def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
+        wrapped = OnPolicyAlgorithm._wrap_env(env, verbose, monitor_wrapper)
+        if isinstance(wrapped.observation_space, spaces.Tuple):
+            return OnPolicyAlgorithm._wrap_env(VecTupleAsDict(wrapped), verbose)
+        return wrapped
 
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
-        """As in SB3, but the number of envs may change. The window is emptied: its transitions came from the old env."""
+        """As in SB3, but the number of envs may change. The window is kept."""
         env = self._wrap_env(env, self.verbose)
         check_for_correct_spaces(env, self.observation_space, self.action_space)
-        OuterScales(env)  # may refuse it, while the model is still unchanged
-        force_reset, self.n_envs = force_reset or env.num_envs != self.n_envs, env.num_envs
-        super().set_env(env, force_reset)
-        self._setup_window()
+        force_reset = force_reset or env.num_envs != self.n_envs
+        if env is not self.env:
+            self._use_env(env)
+        if force_reset:
+            self._last_obs = None
 
-    def _setup_learn(self, total_timesteps: int, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
+    def _use_env(self, env: VecEnv) -> None:
+        outer = OuterScales(env)
+        self._fit_window(env.num_envs, tuple(outer.shapes))
+        self._collector = Collector(env, self.rollout_buffer, outer, self._rng)
+        vars(self).update(env=env, n_envs=env.num_envs, _vec_normalize_env=unwrap_vec_normalize(env))
+
+    def _fit_window(self, n_envs: int, float_keys: tuple[Any, ...], contents: dict[str, np.ndarray] | None = None) -> None:
+        n_steps = vars(self)["n_steps"] or settings.usual_n_steps(n_envs)
+        window, shape = self.rollout_buffer, (max(n_steps, self.window_size // n_envs), n_envs, float_keys)
+        if contents or shape != (window.buffer_size, window.n_envs, window.float_keys):
+            window.arrange(*shape, contents or (window.contents() if window.size() else None))
+
+    def _follow_changes(self) -> None:
+        """Take up a new policy, window or size of window."""
+        if (policy := getattr(self.policy, "_orig_mod", self.policy)) is not self._known_policy:  # torch.compile wraps it
+            settings.check_policy(policy, self)
+            if not hasattr(policies.adopt(policy), "value_optimizer"):
+                policy.value_optimizer = policy.optimizer
+            policy.place_scales()
+            optimizers.separate(policy)
+            if (kwargs := policies.recipe(policy, self._default_shape | self.policy_kwargs)) is not None:
+                vars(self).update(policy_class=policies.without_scales(type(policy)), policy_kwargs=kwargs, _default_shape={})
+            self._known_policy, self._usual_optimizers = policy, {}
+        if self._collector:
+            self._collector.window = self.rollout_buffer
+            self._fit_window(self._collector.env.num_envs, tuple(self._collector.outer.shapes))
+
+    def _setup_learn(
+        self,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        reset_num_timesteps: bool = True,
+        tb_log_name: str = "run",
+        progress_bar: bool = False,
+    ) -> tuple[int, BaseCallback]:
         if self.env is None:
             raise ValueError("The model has no environment to learn from. Pass env to load(), or call set_env().")
         if not 0 <= total_timesteps < math.inf:
             raise ValueError(f"total_timesteps must be a finite number of at least 0, not {total_timesteps!r}.")
         settings.check_settings(self)
+        self._follow_changes()
+        self.policy.place_scales()
         if self._mid_step or (self._last_obs is not None and len(self._last_episode_starts) != self.n_envs):  # type: ignore[arg-type]
             self._last_obs = None
-        self._mid_step = True  # in case the reset is interrupted
-        result = super()._setup_learn(total_timesteps, *args, **kwargs)
+        resets, self._mid_step = reset_num_timesteps or self._last_obs is None, True  # in case the reset is interrupted
+        total_timesteps, _ = super()._setup_learn(total_timesteps, None, reset_num_timesteps, tb_log_name)
         self._mid_step = False
-        return result
+        if resets:
+            self._collector.note_reset()
+        return total_timesteps, self._init_callback(callback, progress_bar)
 
-    def collect_rollouts(self, env: VecEnv, callback: BaseCallback, rollout_buffer: Any, n_rollout_steps: int) -> bool:
-        if not self._collector.collect(self, callback, n_rollout_steps):
-            return False
-        self._update_scales(n_rollout_steps)
-        if vars(self)["window_size"] is None:
-            span = int(max(FIRST_WINDOW, WINDOW_SHARE * self._n_collected))
-            rollout_buffer.span = max(n_rollout_steps, span // env.num_envs)
-        return True
-
-    def predict(self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = False) -> Any:
-        backend = self._backends.for_acting()
-        if isinstance(backend, CompiledBackend) and (actions := backend.predict(observation, deterministic)) is not None:
-            return actions, state
-        return self.policy.predict(observation, state, episode_start, deterministic)
-
-    def _update_scales(self, n_steps: int) -> None:
-        normalize_reward = self.normalize_reward or self._collector.outer.scales_rewards
-        if self.normalize_observation or normalize_reward:
-            observations, rewards, starts = self.rollout_buffer.recent(n_steps)
-            if self.normalize_observation:
-                self.policy.scales.update_observations(self._collector.outer.current_observations(observations))
-            if normalize_reward:
-                self.policy.scales.update_returns(rewards, starts, self._collector.discounted_sums, float(self.gamma))
-
-    def _update_learning_rates(self) -> None:
-        progress = max(self._current_progress_remaining, 0.0)  # the last rollout overshoots the budget
-        # While a window that load() or set_env() emptied refills, full rates would overfit its few steps.
-        window = self.rollout_buffer
-        refilled = min(1.0, window.size() / min(self._n_collected / self.n_envs, window.span, window.buffer_size))
-        for name, optimizer, schedule in (
-            ("learning_rate", self.policy.optimizer, self.lr_schedule),
-            ("value_learning_rate", self.policy.value_optimizer, self.value_lr_schedule),
-        ):
-            rate = refilled * settings.checked_rate(name, float(schedule(progress)))
-            if self.rate_decay_steps and not callable(getattr(self, name)):
-                rate /= math.sqrt(1 + self._n_collected / self.rate_decay_steps)
-            self.logger.record(f"train/{name}", rate)
-            for group in optimizer.param_groups:
-                group["lr"] = rate
+    # Saving and loading
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         return ["policy", "policy.optimizer", "policy.value_optimizer"], []
 
     def _excluded_save_params(self) -> list[str]:
-        rebuilt = ["_rng", "_collector", "_backends", "_automatic_device", "lr_schedule", "value_lr_schedule"]
-        return [*super()._excluded_save_params(), *rebuilt]
+        rebuilt = ["_rng", "_collector", "_backends", "_known_policy", "_usual_optimizers", "_automatic_device", "_built"]
+        return [*super()._excluded_save_params(), *rebuilt, "_logged_at"]
 
-    def save(
-        self,
-        path: str | pathlib.Path | io.BufferedIOBase,
-        exclude: Iterable[str] | None = None,
-        include: Iterable[str] | None = None,
-    ) -> None:
+    def get_parameters(self) -> dict[str, dict]:
+        self._follow_changes()
+        self.policy.place_scales()
+        optimizers.separate(self.policy)
+        return super().get_parameters()
+
+    def set_parameters(self, load_path_or_dict: Any, exact_match: bool = True, device: th.device | str = "auto") -> None:
+        """As in SB3. An optimiser keeps its own state if the given one is of another kind or size, as PPO's is."""
+        given, own = load_path_or_dict, self.get_parameters()
+        if not isinstance(given, dict):
+            given = load_from_zip_file(given, device=device, load_data=False)[1]
+        unfit = {
+            name: own[name]
+            for name, optimizer in zip(self._get_torch_save_params()[0][1:], self.policy.optimizers.values(), strict=True)
+            if name in given and not optimizers.state_fits(optimizer, given[name])
+        }
+        if "policy.optimizer" in unfit:  # it may have held V too
+            unfit["policy.value_optimizer"] = own["policy.value_optimizer"]
+        super().set_parameters(given | unfit, exact_match, device)
+
+    def save(self, path: Any, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
         """Save as SB3 does, without the window. If this fails or is killed, the previous file stays whole."""
+        self.get_parameters()  # takes up whatever was replaced
+        layout = optimizers.layout(self.policy).items()
+        self._own_optimizers = {name: each for name, each in layout if each != self._usual_optimizers.get(name)} or None
         content = io.BytesIO()
         super().save(content, exclude, include)
-        saving.write_whole(path, content)
+        saving.write_whole(path, ".zip", lambda file: file.write(content.getbuffer()))
 
     @classmethod
+    @th.inference_mode(False)
     def load(
         cls,
-        path: str | pathlib.Path | io.BufferedIOBase,
+        path: Any,
         env: GymEnv | None = None,
         device: th.device | str = "auto",
         custom_objects: dict[str, Any] | None = None,
@@ -396,10 +467,23 @@ class PrimalDualAC(OnPolicyAlgorithm):
         **kwargs: Any,
     ) -> Self:
         """Load as SB3 does. The file holds pickles, so loading it runs its code: load only files that you trust."""
+        content, data, added = saving.read_model(path, custom_objects or {})
         known = [name for base in cls.__mro__ for name in inspect.signature(base.__init__).parameters]  # type: ignore[misc]
-        settings.refuse_unknown(kwargs, known)
-        content, version = saving.read_checked(path)
-        model = super().load(content, env, device, custom_objects, print_system_info, force_reset, **kwargs)
-        for name, value in saving.missing_settings(model, version).items():
-            setattr(model, name, kwargs.get(name, value))
-        return model
+        refuse_unknown(kwargs, [*known, *data])
+        if "stats_window_size" in kwargs:
+            kwargs["_stats_window_size"] = kwargs.pop("stats_window_size")
+        with TORCH_GENERATOR:  # SB3 draws gSDE's noise
+            return super().load(content, env, device, data, print_system_info, force_reset, **added | kwargs)
+
+    @property
+    def replay_buffer(self) -> WindowBuffer:
+        """The window, under the name that SB3's ``CheckpointCallback`` looks for."""
+        return self.rollout_buffer
+
+    def save_replay_buffer(self, path: saving.File) -> None:
+        """Save the window, which the model's own file leaves out. If this fails or is killed, the previous file stays whole."""
+        saving.write_window(path, self.rollout_buffer.contents())
+
+    def load_replay_buffer(self, path: saving.File, truncate_last_traj: bool = True) -> None:
+        """Replace the window with a saved one, from any number of envs. Its unfinished episodes always count as truncated."""
+        self._fit_window(self.n_envs, self.rollout_buffer.float_keys, saving.read_window(path))

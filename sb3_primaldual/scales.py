@@ -1,4 +1,7 @@
-"""Scales of observations, returns and actions. They are buffers of the policy, so they go wherever its weights go."""
+"""Scales of observations, values and actions. They are buffers of the policy, so they go wherever its weights go.
+
+``rescaling.py`` decides what they should be.
+"""
 
 from typing import Any
 
@@ -8,60 +11,37 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 from torch import nn
 
-from sb3_primaldual.jit import kernel
+from sb3_primaldual import anatomy
+from sb3_primaldual.observations import map_parts, parts
 
-CLIP = 10.0  # in standard deviations
-UNBOUNDED = 1e6  # SB3 wants finite bounds on actions, so one this wide stands in for none
-
-
-@kernel
-def _merge_moments(samples: np.ndarray, count: int, mean: np.ndarray, std: np.ndarray) -> None:
-    """Welford's update, in float64. A feature that never moved keeps a deviation of exactly 0."""
-    for j in range(len(mean)):
-        centre, squares = np.float64(mean[j]), count * np.float64(std[j]) ** 2
-        for i in range(len(samples)):
-            gap = samples[i, j] - centre
-            centre += gap / (count + i + 1)
-            squares += gap * (samples[i, j] - centre)
-        mean[j], std[j] = centre, np.sqrt(max(squares, 0.0) / (count + len(samples)))
+NO_LIMIT = 1e30  # finite, so that state dicts can be averaged
+# SB3 wants finite bounds on actions, so people write the largest float32 or int64 for none. Nobody means a range this wide.
+UNBOUNDED = 1e18
 
 
-@kernel
-def discounted_sums(rewards: np.ndarray, starts: np.ndarray, sums: np.ndarray, gamma: float, limit: float) -> np.ndarray:
-    """Return, at each step, the discounted sum of its episode's rewards so far. ``sums`` carries it between calls."""
-    out = np.empty(rewards.shape, np.float32)
-    for t in range(len(rewards)):
-        for env in range(len(sums)):
-            sums[env] = gamma * sums[env] * (1 - starts[t, env]) + min(max(rewards[t, env], -limit), limit)
-            out[t, env] = sums[env]
-    return out
+def standardized(x: Any, mean: Any, std: Any, reach: Any) -> Any:
+    """For tensors, and in a kernel for numbers. With a ``reach`` of 0, a feature has no say."""
+    return ((x - mean) / std).clip(-reach, reach)
 
 
 class Moments(nn.Module):
-    """The mean and deviation of each feature. As a module it standardises, once it has seen a sample."""
+    """Standardises each feature, and clips it ``reach`` deviations from the mean. At first it changes nothing."""
 
-    count: th.Tensor
     mean: th.Tensor
     std: th.Tensor
+    reach: th.Tensor
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         super().__init__()
-        self.register_buffer("count", th.zeros(1, dtype=th.int64))
-        self.register_buffer("mean", th.zeros(shape))
-        self.register_buffer("std", th.zeros(shape))
+        for name, value in {"mean": 0.0, "std": 1.0, "reach": NO_LIMIT}.items():
+            self.register_buffer(name, th.full(shape, value))
 
-    def update(self, samples: np.ndarray) -> None:
-        mean, std = self.mean.cpu().float(), self.std.cpu().float()
-        samples = np.ascontiguousarray(samples, np.float32).reshape(-1, mean.numel())
-        _merge_moments(samples, int(self.count), mean.numpy().reshape(-1), std.numpy().reshape(-1))
-        self.mean.copy_(mean)
-        self.std.copy_(std)
-        self.count += len(samples)
+    def views(self) -> list[np.ndarray]:
+        """The mean, deviation and reach as flat arrays. On the CPU they share the buffers' memory."""
+        return [buffer.cpu().numpy().reshape(-1) for buffer in (self.mean, self.std, self.reach)]
 
     def forward(self, x: th.Tensor) -> th.Tensor:
-        # No epsilon, which would have units: a constant feature maps to 0 instead.
-        standard = th.where(self.std > 0, (x - self.mean) / self.std, th.zeros_like(x)).clamp(-CLIP, CLIP)
-        return th.where(self.count > 0, standard, x)
+        return standardized(x, self.mean, self.std, self.reach)
 
 
 class ActionUnits(nn.Module):
@@ -69,68 +49,101 @@ class ActionUnits(nn.Module):
 
     centre: th.Tensor
     radius: th.Tensor
-    bounded: th.Tensor  # 1 or 0
 
     def __init__(self, space: spaces.Box) -> None:
         super().__init__()
         low, high = space.low.astype(np.float64).ravel(), space.high.astype(np.float64).ravel()
-        radius = (high - low) / 2
-        real = (radius > 0) & (radius < UNBOUNDED)
-        for name, value in {
-            "centre": np.where(real, low + radius, np.clip(0, low, high)),
-            "radius": np.where(real, radius, 1),
-        }.items():
-            self.register_buffer(name, th.as_tensor(value, dtype=th.float32))
-        self.register_buffer("bounded", th.as_tensor(real, dtype=th.float32), persistent=False)
+        radius = high / 2 - low / 2
+        self.bounded = (radius > 0) & (radius < UNBOUNDED)
+        centre = np.where(self.bounded, low + radius, np.clip(0, low, high))
+        self.register_buffer("centre", th.as_tensor(centre, dtype=th.float32))
+        self.register_buffer("radius", th.as_tensor(np.where(self.bounded, radius, 1), dtype=th.float32))
 
     def to_action_units(self, _head: nn.Module, _inputs: Any, means: th.Tensor) -> th.Tensor:
-        """A forward hook for the action head."""
         return self.centre + self.radius * means
 
 
 class Scales(nn.Module):
     """Lets the networks work near unit scale while the policy takes raw observations and gives values in reward units.
 
-    Images and one-hot observations pass unchanged, and so does everything until the first ``update``.
+    They apply through hooks, so that they also hold in a subclass that replaces ``forward`` or its kin, and in any part of
+    the policy that is called alone. Images and discrete observations pass unchanged.
     """
 
     value_unit: th.Tensor
+    value_origin: th.Tensor
 
     def __init__(self, observation_space: spaces.Space, normalize_images: bool) -> None:
         super().__init__()
-        parts: Any = observation_space.spaces if isinstance(observation_space, spaces.Dict) else {None: observation_space}
-        self.keys = [
-            key
-            for key, space in parts.items()
+        boxes = {
+            key: space
+            for key, space in parts(observation_space).items()
             if isinstance(space, spaces.Box) and not is_image_space(space, normalized_image=not normalize_images)
-        ]
-        self.observations: Any = nn.ModuleList(Moments(parts[key].shape) for key in self.keys)
-        self.returns = Moments((1,))
+        }
+        self.keys = list(boxes)
+        self.observations: Any = nn.ModuleList(Moments(space.shape) for space in boxes.values())
         self.register_buffer("value_unit", th.ones(1))
+        self.register_buffer("value_origin", th.zeros(1))
+        # Where the observation is standardised. If there are none, it is before the features extractors.
+        self.first_layers: list[nn.Linear] = []
+        self.columns: dict[Any, slice] = {}  # of each part of the observation, in their input
+        self.attached: list[tuple[nn.Module, Any, Any]] = []  # each hook's module, function and handle
 
-    def update_observations(self, observations: Any) -> None:
-        for key, moments in zip(self.keys, self.observations, strict=True):
-            moments.update(observations if key is None else observations[key])
+    def by_key(self) -> dict[Any, Moments]:
+        return dict(zip(self.keys, self.observations, strict=True))
 
-    def update_returns(self, rewards: np.ndarray, episode_starts: np.ndarray, sums: np.ndarray, gamma: float) -> None:
-        # Rewards are clipped for the scale alone: one huge reward would otherwise drown the rest for good.
-        limit = CLIP * self._return_spread()
-        if not limit and rewards.any():
-            limit = CLIP * float(np.quantile(abs(rewards[rewards != 0]), 0.5, method="lower"))
-        self.returns.update(discounted_sums(rewards, episode_starts, sums, gamma, limit))
-        self.value_unit.fill_(self._return_spread() or 1.0)
+    def hooks(self) -> dict[nn.Module, list[Any]]:
+        return {module: [hook for each, hook, _ in self.attached if each is module] for module, _, _ in self.attached}
 
-    def _return_spread(self) -> float:
-        # The mean is the floor for returns that hardly vary.
-        return max(float(self.returns.std), 0.1 * abs(float(self.returns.mean)))
+    def attach(self, policy: Any, first_layers: list[nn.Linear]) -> None:
+        """Put the hooks on ``policy``, in place of any earlier ones."""
+        for _, _, handle in self.attached:
+            handle.remove()
+        self.first_layers, self.columns, start = first_layers, {}, 0
+        for key, space in parts(policy.observation_space).items() if first_layers else ():
+            part = None if key is None else policy.features_extractor.extractors[key]
+            self.columns[key] = slice(start, start := start + (getattr(part, "features_dim", 0) or spaces.flatdim(space)))
 
-    def standardize(self, _extractor: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-        """A forward pre-hook for a features extractor."""
-        observation, *rest = inputs
-        for key, moments in zip(self.keys, self.observations, strict=True):
-            observation = moments(observation) if key is None else {**observation, key: moments(observation[key])}
-        return observation, *rest
+        before = self.standardize_features if first_layers else self.standardize_observation
+        after = [(policy.value_net, self.to_reward_units)]
+        if policy.action_units:
+            after.append((policy.action_net, policy.action_units.to_action_units))
+        readers: Any = first_layers or anatomy.extractors(policy)
+        self.attached = [(each, before, each.register_forward_pre_hook(before, prepend=True)) for each in readers]
+        self.attached += [(head, hook, head.register_forward_hook(hook, prepend=True)) for head, hook in after]
+
+    def standardize_observation(self, _extractor: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        moments = self.by_key()
+        return map_parts(lambda key, part: moments[key](part) if key in moments else part, inputs[0]), *inputs[1:]
+
+    def standardize_features(self, _layer: nn.Module, inputs: tuple[th.Tensor]) -> th.Tensor:
+        moments, pieces = self.by_key(), []
+        for key, columns in self.columns.items():
+            piece = inputs[0] if len(self.columns) == 1 else inputs[0][..., columns]
+            pieces.append(standardized(piece, *map(th.flatten, moments[key].buffers())) if key in moments else piece)
+        return pieces[0] if len(pieces) == 1 else th.cat(pieces, dim=-1)
 
     def to_reward_units(self, _head: nn.Module, _inputs: Any, values: th.Tensor) -> th.Tensor:
-        """A forward hook for the value head."""
-        return values * self.value_unit
+        return self.value_origin + self.value_unit * values
+
+    @th.no_grad()
+    def move_observations(self, key: Any, mean: np.ndarray, std: np.ndarray, reach: np.ndarray, fold: bool) -> None:
+        """Set the scales of one part. With ``fold``, the first layers change to compute what they did, clipping aside."""
+        moments = self.by_key()[key]
+        old_mean, old_std, old_reach = (buffer.flatten().double() for buffer in moments.buffers())
+        for buffer, value in zip(moments.buffers(), (mean, std, reach), strict=True):
+            buffer.copy_(th.as_tensor(value).reshape(buffer.shape))
+        gain = (old_reach > 0) / old_std
+        for layer in self.first_layers if fold else ():
+            weight = layer.weight[:, self.columns[key]]
+            layer.bias += weight.double() @ (gain * (moments.mean.flatten() - old_mean))
+            weight *= gain * moments.std.flatten()
+
+    @th.no_grad()
+    def move_values(self, unit: float, origin: float, fold_into: nn.Linear | None) -> None:
+        """Set the scales of V. Its last layer, if given, changes so that V stays what it was."""
+        old_unit, old_origin = float(self.value_unit), float(self.value_origin)
+        unit, origin = float(self.value_unit.fill_(unit)), float(self.value_origin.fill_(origin))
+        if fold_into is not None:
+            fold_into.weight *= old_unit / unit
+            fold_into.bias.copy_((old_unit * fold_into.bias.double() + old_origin - origin) / unit)

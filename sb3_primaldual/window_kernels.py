@@ -6,13 +6,15 @@ and its episode's s₀. Each kernel is one indivisible change: Ctrl-C cannot lea
 
 import numpy as np
 
-from sb3_primaldual.jit import inner_kernel, kernel
+from sb3_primaldual.jit import inner_kernel, kernel, record
 from sb3_primaldual.lagrangian import STEP
 
 TERMINATED = -1  # in place of a next state's slot
-LINK = np.dtype([(field, np.int64) for field in ("state", "next", "first", "time", "truncated")])
+# A step's ``cut``: its episode goes on or terminates, is truncated, or is truncated and the env did not show s′.
+WHOLE, TRUNCATED, UNSEEN = range(3)
+LINK = record(*((field, np.int64) for field in ("state", "next", "first", "time", "cut")))
 # Each env's present state and s₀, and two spare slots: for its next observation, and for the last one of a truncated episode.
-HEAD = np.dtype([(field, np.int64) for field in ("state", "first", "time", "incoming", "final")])
+HEAD = record(*((field, np.int64) for field in ("state", "first", "time", "incoming", "final")))
 # A slot's references, and the next free slot. Slot 0 is never used and heads the free list.
 REFERENCES, NEXT_FREE = 0, 1
 
@@ -48,14 +50,19 @@ def _advance(slots: np.ndarray, head: np.record, new_episode: bool) -> None:
         head.first, head.time = _hold(slots, head.state), 0
 
 
-def empty_pool(n_steps: int, n_envs: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return the slots and heads for a window of ``n_steps`` in all. At worst, each step has an s′ of its own."""
-    slots = np.zeros((2 * n_steps + 6 * n_envs + 1, 2), np.int64)
-    slots[:, NEXT_FREE] = np.arange(1, len(slots) + 1)
+def new_pool(links: np.ndarray, n_used: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the slots and heads for ``links``, which use the slots from 1 to ``n_used``.
+
+    At worst each step has an s′ of its own. The links that are there at first may also have one s₀ each.
+    """
+    n_envs, spare = links.shape[1], n_used + 1
+    held = np.concatenate([links[field][links[field] > 0] for field in ("state", "next", "first")])
+    slots = np.zeros((2 * links.size + 6 * n_envs + 1 + len(np.setdiff1d(links["first"], links["state"])), 2), np.int64)
+    slots[:, REFERENCES], slots[:, NEXT_FREE] = np.bincount(held, minlength=len(slots)), np.arange(1, len(slots) + 1)
     heads = np.zeros(n_envs, HEAD)
-    heads["incoming"], heads["final"] = np.arange(1, 2 * n_envs + 1).reshape(2, n_envs)
-    slots[1 : 2 * n_envs + 1, REFERENCES] = 1
-    slots[0, NEXT_FREE] = 2 * n_envs + 1
+    heads["incoming"], heads["final"] = np.arange(spare, spare + 2 * n_envs).reshape(2, n_envs)
+    slots[spare : spare + 2 * n_envs, REFERENCES] = 1
+    slots[0, NEXT_FREE] = spare + 2 * n_envs
     return slots, heads
 
 
@@ -64,7 +71,7 @@ def restart(slots: np.ndarray, heads: np.ndarray, links: np.ndarray, n_added: np
     """Start an episode in each env from its incoming observation. One that was under way counts as truncated."""
     for env in range(len(heads)):
         if heads[env].time > 0:
-            links[(n_added[0] - 1) % len(links), env].truncated = True
+            links[(n_added[0] - 1) % len(links), env].cut = TRUNCATED
         _advance(slots, heads[env], True)
 
 
@@ -77,7 +84,7 @@ def commit(
     ring: tuple[np.ndarray, ...],
     step: tuple[np.ndarray, ...],
     dones: np.ndarray,
-    truncated: np.ndarray,
+    cuts: np.ndarray,
 ) -> None:
     """Store one step of each env, over the oldest. ``ring`` and ``step`` hold actions, log-probabilities and rewards."""
     row = n_added[0] % len(links)
@@ -91,9 +98,11 @@ def commit(
         _release(slots, link.next)
         _release(slots, link.first)
         link.state, link.first = _hold(slots, head.state), _hold(slots, head.first)
-        link.time, link.truncated = head.time, truncated[env]
-        if truncated[env]:
+        link.time, link.cut = head.time, cuts[env]
+        if link.cut == TRUNCATED:
             link.next, head.final = head.final, _allocate(slots)
+        elif link.cut == UNSEEN:
+            link.next = _hold(slots, head.state)
         else:
             link.next = TERMINATED if dones[env] else _hold(slots, head.incoming)
         _advance(slots, head, dones[env])
@@ -110,7 +119,8 @@ def gather(
     length: int,
     longest_trace: int,
     gamma: float,
-    reward_unit: float,
+    value_unit: float,
+    value_origin: float,
     with_first: bool,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return the steps, their actions and the slot of each row of V, for sequences that start at these (step, env) pairs.
@@ -128,9 +138,9 @@ def gather(
         rows[t] = link.state
         for j in range(actions.shape[1]):
             actions[t, j] = ring[0][row, env, j]
-        step.behaviour_log_prob, step.reward = ring[1][row, env], ring[2][row, env] / reward_unit
-        step.discount = 0.0 if link.next == TERMINATED else gamma
-        step.time, step.truncated = link.time, link.truncated != 0
+        step.behaviour_log_prob, step.discount = ring[1][row, env], 0.0 if link.next == TERMINATED else gamma
+        step.reward = (np.float64(ring[2][row, env]) + (step.discount - 1) * value_origin) / value_unit
+        step.time, step.truncated, step.unseen = link.time, link.cut != WHOLE, link.cut == UNSEEN
         follows = links[row + 1 if row + 1 < len(links) else 0, env].state == link.next
         step.continues = follows and offset + 1 < length and (offset + 1) % longest_trace != 0
 
@@ -146,6 +156,21 @@ def gather(
             step.first_row, rows[n_rows] = n_rows, link.first
             n_rows += 1
     return steps, actions, rows[:n_rows]
+
+
+@kernel
+def latest_episodes(links: np.ndarray, n_added: int, most: int) -> tuple[np.ndarray, float]:
+    """Return the slots of s₀ of about ``most`` of the latest episodes, and the mean number of their steps in the window."""
+    size, n_envs = min(n_added, len(links)), min(links.shape[1], most)
+    firsts, n_found, n_steps = np.empty(most, np.int64), 0, 0
+    for env in range(n_envs):
+        back = 0
+        for _ in range(most // n_envs):
+            if back < size:
+                link = links[(n_added - 1 - back) % len(links), env]
+                firsts[n_found], n_found, back = link.first, n_found + 1, min(size, back + link.time + 1)
+        n_steps += back
+    return firsts[:n_found], n_steps / n_found
 
 
 @kernel

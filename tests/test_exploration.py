@@ -77,7 +77,7 @@ def test_the_barrier_pulls_only_bounded_actions_to_the_middle(path):
     model.policy.action_net.bias.data.fill_(0.5)
 
     def gradient(barrier_coef):
-        np.random.seed(0)
+        model.set_random_seed(0)
         model.barrier_coef = barrier_coef
         model.train()
         return model.policy.action_net.bias.grad.clone()

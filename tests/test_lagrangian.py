@@ -138,9 +138,9 @@ def test_an_episodes_linear_terms_telescope_to_its_return(truncated):
     steps = np.zeros(n, lagrangian.STEP)
     steps["reward"], steps["discount"], steps["time"], steps["next_row"] = rng.normal(size=n), gamma, range(n), range(1, n + 1)
     steps["truncated"][-1], steps["discount"][-1] = truncated, gamma * truncated
-    values = rng.normal(size=n + 1).astype(np.float32)
+    values = rng.normal(size=(n + 1, 1)).astype(np.float32)
     delta, weight = lagrangian.residuals(steps, values, np.zeros(n))
-    initial_value, residual, d_values = lagrangian.linear_terms(steps, values, delta, weight, gamma, True)
+    initial_value, residual, d_values = lagrangian.linear_terms(steps, values, delta, weight, gamma, True, 1.0, 100)
     assert n * (initial_value + residual) == pytest.approx(steps["reward"] @ gamma ** np.arange(n))
     np.testing.assert_allclose(d_values, 0, atol=1e-12)
 
@@ -159,10 +159,10 @@ def test_the_lagrangian_has_the_value_of_the_lp_at_its_solution(seed):
     mu = n / n_states * exact.occupancy[s, a] * transitions[s, a, next_s]
 
     def lagrangian_at(v):
-        values = np.append(v[s], v).astype(np.float32)
+        values = np.append(v[s], v).astype(np.float32)[:, None]
         delta = lagrangian.residuals(steps, values, np.zeros(n))[0]
-        initial_value, residual, d_values = lagrangian.linear_terms(steps, values, delta, mu, gamma, False)
-        return initial_value, residual, np.bincount(np.append(s, range(n_states)), d_values)
+        initial_value, residual, d_values = lagrangian.linear_terms(steps, values, delta, mu, gamma, False, 1.0, 100)
+        return initial_value, residual, np.bincount(np.append(s, range(n_states)), d_values[:, 0])
 
     optimum = (exact.occupancy * mdp.rewards).sum()
     initial_value, residual, gradient = lagrangian_at(exact.values)

@@ -50,7 +50,7 @@ def test_both_paths_take_the_same_update(seed):
     compiled = PrimalDualAC("MlpPolicy", env, n_steps=9, gradient_steps=3, seed=seed, **settings).learn(60)
     general, before = on_path(copy.deepcopy(compiled), "general"), weights(compiled)
     for model in (compiled, general):
-        np.random.seed(seed)
+        model.set_random_seed(seed)
         model.train()
     assert compiled._backends.path.startswith("compiled") and general._backends.path.startswith("general")
     step, expected = weights(compiled) - before, weights(general) - before
@@ -65,7 +65,7 @@ def test_compiled_acting_follows_the_policys_distribution(space):
     assert model.predict(OBSERVATIONS[0])[0] in ACTION_SPACES[space]
 
     same = OBSERVATIONS[:1].repeat(20_000, axis=0)
-    actions, _, log_probs, values = model._backends.for_acting().act(same, None, with_values=True)
+    actions, _, log_probs, values = model._backends.for_acting(model.policy).act(same, model._rng, None, with_values=True)
     with th.no_grad():
         expected_values, expected_log_probs, _ = model.policy.evaluate_actions(th.as_tensor(same), th.as_tensor(actions))
         expected_actions = model.policy(th.as_tensor(same))[0].numpy()
@@ -138,7 +138,7 @@ def test_an_edit_takes_effect(edit):
 
     general, edited = on_path(copy.deepcopy(model), "general"), weights(model)
     for each in (model, general):
-        np.random.seed(0)
+        each.set_random_seed(0)
         each.train()
     assert model._backends.path.startswith("compiled")
     assert (weights(model) - weights(general)).norm() < 1e-2 * (weights(model) - edited).norm()

@@ -10,7 +10,7 @@ from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
-from toy_envs import Noise, noise_envs, tiny_model
+from toy_envs import Noise, batches, noise_envs, tiny_model
 
 from sb3_primaldual import PrimalDualAC
 
@@ -21,7 +21,7 @@ def check_window(model, logs, atol=0.0):
     happened = [step for log in logs for step in log]
     states = np.array([step["state"] for step in happened])
     for batch_size, length in ((None, 1000), (12, 4), (5, 1)):
-        for steps, actions, slots in window.sample_batches(3, batch_size, length, 0.5, 2.0, True):
+        for steps, actions, slots in batches(model, 3, batch_size, length, 0.5, 2.0, True):
             rows = window.observations_at(slots)
             found = [abs(states - row).sum(axis=1).argmin() for row in rows[: len(steps)]]
             seen.update(found)
@@ -103,7 +103,7 @@ def test_frames_stacked_outside_vec_normalize_get_the_present_scales():
     env, (inner,) = noise_envs(1, p_terminate=0, p_truncate=0)
     normalized = VecNormalize(env)
     model = tiny_model(VecFrameStack(normalized, 2)).learn(64)
-    ((steps, _, slots),) = model.rollout_buffer.sample_batches(1, None, 1, 0.9, 1.0, False)
+    ((steps, _, slots),) = batches(model, 1, None, 1)
     expected = normalized.normalize_obs(np.array([step["state"] for step in inner.log]))
     np.testing.assert_allclose(model._collector.observations(slots)[1 : len(steps), 3:], expected[1:], atol=1e-4)
 
@@ -143,8 +143,8 @@ def test_truncation_without_the_last_observation_is_an_error():
 
 
 def test_every_step_is_equally_likely():
-    window = tiny_model(window_size=24).learn(40).rollout_buffer
-    drawn = np.concatenate([steps["reward"] for steps, _, _ in window.sample_batches(3000, 8, 4, 0.9, 1.0, False)])
+    model = tiny_model(window_size=24).learn(40)
+    drawn = np.concatenate([steps["reward"] for steps, _, _ in batches(model, 3000, 8, 4)])
     counts = np.unique(drawn, return_counts=True)[1]
     assert len(counts) == 24 and abs(counts - 1000).max() < 150
 
@@ -170,8 +170,8 @@ def test_a_window_that_cannot_fit_is_refused_and_the_default_fits():
 @pytest.mark.parametrize(("steps", "given", "expected"), [(8000, None, 5000), (24_000, None, 6000), (8000, 7000, 7000)])
 def test_an_unset_window_is_the_last_quarter_of_the_run(steps, given, expected):
     env, inner = noise_envs(4)
-    window = tiny_model(env, n_steps=500, gradient_steps=1, window_size=given).learn(steps).rollout_buffer
+    model = tiny_model(env, n_steps=500, gradient_steps=1, window_size=given).learn(steps)
     last = {step["reward"] for each in inner for step in each.log[-expected // 4 :]}
     for batch_size, n_batches in ((None, 1), (1000, 400)):
-        batches = window.sample_batches(n_batches, batch_size, 8, 0.9, 1.0, False)
-        assert set(np.concatenate([steps["reward"] for steps, _, _ in batches])) == last
+        drawn = batches(model, n_batches, batch_size, 8)
+        assert set(np.concatenate([steps["reward"] for steps, _, _ in drawn])) == last

@@ -7,6 +7,7 @@ from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_primaldual import PrimalDualAC
+from sb3_primaldual.buffers import Terms
 
 VECTOR = spaces.Box(-10, 10, (3,))
 IMAGE = spaces.Box(0, 255, (36, 36, 1), np.uint8)
@@ -95,11 +96,26 @@ def noise_envs(n_envs, **kwargs):
 def on_path(model, path):
     """Any hook sends a model down the general path."""
     if path == "general":
-        model.policy.action_net.register_forward_hook(lambda *_: None)
+        model.policy.action_net.register_forward_hook(pass_through)
+    assert path is None or path_of(model) == path
     return model
 
 
-def tiny_model(env=None, policy="MlpPolicy", path="compiled", **kwargs):
+def pass_through(*_):
+    return None
+
+
+def path_of(model):
+    model._backends.for_training(model.policy, verbose=0)
+    return model._backends.path.split()[0]
+
+
+def batches(model, n_batches, batch_size, length, gamma=0.9, unit=1.0, with_first=False):
+    terms = Terms(gamma, unit, 0.0, with_first)
+    return model.rollout_buffer.sample_batches(n_batches, batch_size, length, terms, model._rng)
+
+
+def tiny_model(env=None, policy="MlpPolicy", path=None, **kwargs):
     return on_path(PrimalDualAC(policy, env or Noise(), **(TINY | kwargs)), path)
 
 

@@ -1,5 +1,6 @@
 """From the environment to the window. All that is kept for each env between steps is here."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -20,12 +21,12 @@ SHORTEST_SDE_PERIOD = 16  # steps; gSDE's noise would be white if short rollouts
 
 
 class Collector:
-    def __init__(self, env: VecEnv, window: WindowBuffer, use_sde: bool, rng: np.random.Generator) -> None:
-        self.env, self.window, self.outer, self.resets = env, window, OuterScales(env), ResetWatch(env)
-        continuous = isinstance(window.action_space, spaces.Box) and not use_sde
-        self.noise = FadingNoise(window.n_envs, window.action_dim if continuous else 0, rng)
-        self.rng = rng
-        self.discounted_sums, self.sde_age = np.zeros(window.n_envs), 0
+    """It moves the model on as SB3's loop would: ``num_timesteps``, ``_last_obs`` and the buffers of episode statistics."""
+
+    def __init__(self, env: VecEnv, window: WindowBuffer, outer: OuterScales, rng: np.random.Generator) -> None:
+        self.env, self.window, self.outer, self.rng, self.resets = env, window, outer, rng, ResetWatch(env)
+        self.noise = FadingNoise(env.num_envs, window.action_dim, rng) if isinstance(env.action_space, spaces.Box) else None
+        self.sde_age = math.inf
         self.last_obs: Any = None  # the observation that the window will store the next step from
 
     def observations(self, slots: np.ndarray) -> Any:
@@ -34,75 +35,95 @@ class Collector:
 
     def collect(self, model: Any, callback: BaseCallback, n_rollout_steps: int) -> bool:
         """Add ``n_rollout_steps`` true transitions of each env to the window. Return False if a callback stopped training."""
-        env, outer, rollout_buffer, policy = self.env, self.outer, self.window, model.policy
+        env, outer, window, pace, backends = self.env, self.outer, self.window, model._pace, model._backends
         # SB3 stands in an empty ConvertCallback for no callback. Nobody then reads the locals, which cost a pass of V.
         observed = type(callback) is not ConvertCallback or callback.callback is not None
-        sde_period = model.sde_sample_freq if model.sde_sample_freq > 0 else max(n_rollout_steps, SHORTEST_SDE_PERIOD)
-        gaussian = type(policy.action_dist) is DiagGaussianDistribution
+        shown = {"self": model, "env": env, "callback": callback, "rollout_buffer": window, "n_rollout_steps": n_rollout_steps}
         callback.on_rollout_start()
+        if model.env is not env:
+            return True
 
-        backend = model._backends.for_acting()
         for n_steps in range(n_rollout_steps):
-            if observed or n_steps == 0:
+            if observed or n_steps == 0:  # a callback may have changed the policy or reset the env
+                policy = model.policy
+                backend = backends.for_acting(policy)
+                noise = self.noise if type(policy.action_dist) is DiagGaussianDistribution else None
                 self._follow_resets(model)
             if model.use_sde:
-                if self.sde_age >= sde_period or len(policy.action_dist.exploration_matrices) != env.num_envs:
-                    self.redraw_sde(policy)
-                self.sde_age += 1
-            drawn = self.noise.draw(model._n_collected, model.noise_decay_steps) if gaussian else None
-            noise, log_density_over_policy = drawn or (None, None)
-            actions, clipped_actions, behaviour_log_probs, values = backend.act(model._last_obs, self.rng, noise, observed)
-            if noise is not None:
-                behaviour_log_probs += log_density_over_policy
+                self._age_sde(policy, model.sde_sample_freq, n_rollout_steps)
+            draws, log_density_over_policy = (noise and noise.draw(pace.age, model.noise_decay_steps)) or (None, None)
+            actions, clipped_actions, log_probs, values = backend.act(self.last_obs, self.rng, draws, observed)
+            if draws is not None:
+                log_probs += log_density_over_policy
             if observed:
-                obs_tensor = obs_as_tensor(model._last_obs, model.device)
-                log_probs = th.from_numpy(behaviour_log_probs).to(model.device)
+                shown |= {"n_steps": n_steps, "obs_tensor": obs_as_tensor(self.last_obs, model.device), "values": values}
+                shown |= {
+                    "actions": actions,
+                    "clipped_actions": clipped_actions,
+                    "log_probs": th.from_numpy(log_probs).to(model.device),
+                }
 
             model._mid_step = True
-            new_obs, rewards, dones, infos = env.step(clipped_actions)
+            new_obs, rewards, dones, infos = outer.step(env, clipped_actions)
             model.num_timesteps += env.num_envs
-            self.resets.mark()
+            # Before the callback, which may use the env and so move on what VecNormalize remembers.
+            finals, raw_obs = self._final_observations(dones, infos), outer.raw_observations(new_obs, dones)
+            raw_rewards = outer.reward_restorer()
             go_on = True
             if observed:
-                callback.update_locals(locals() | {"self": model})
+                self.resets.mark()
+                callback.update_locals(shown | {"new_obs": new_obs, "rewards": rewards, "dones": dones, "infos": infos})
                 go_on = callback.on_step()
-                backend = model._backends.for_acting()  # the callback may have changed the policy
 
-            raw_rewards, raw_obs = outer.raw_rewards(rewards), outer.raw_observations(new_obs)
-            rollout_buffer.add(actions, behaviour_log_probs, raw_rewards, dones, raw_obs, self._finals(dones, infos))
+                if model.env is not env:  # the callback has set another, which the next rollout uses
+                    return go_on
+
+            if window.started:  # or the callback emptied it
+                window.add(actions, log_probs, raw_rewards(rewards), dones, raw_obs, finals)
             model._update_info_buffer(infos, dones)
-            model._n_collected += env.num_envs
-            model._last_obs = self.last_obs = new_obs
+            pace.age += env.num_envs
+            self.last_obs = new_obs
+            model._last_obs = None if model._last_obs is None else new_obs  # a callback's set_env() asks for a reset
             model._last_episode_starts, model._mid_step = dones, False
+            if not observed and n_steps == n_rollout_steps - 1:
+                self.resets.mark()
             if not go_on:
                 return False
 
         if observed:
-            callback.update_locals(locals() | {"self": model})
+            with backends.lock, th.no_grad():
+                values = policy.predict_values(obs_as_tensor(new_obs, model.device))
+            ends = {"n_steps": n_rollout_steps, "values": values, "idx": env.num_envs - 1, "done": dones[-1]}
+            callback.update_locals(ends | {"actions": actions.reshape(-1, 1) if actions.ndim == 1 else actions})
             callback.on_rollout_end()
         return True
 
-    @th.no_grad()
-    def redraw_sde(self, policy: Any) -> None:
-        with torch_draws_from(self.rng, policy.device):
-            policy.reset_noise(self.window.n_envs)
-        self.sde_age = 0
+    def _age_sde(self, policy: Any, sample_freq: int, n_rollout_steps: int) -> None:
+        period = sample_freq if sample_freq > 0 else max(n_rollout_steps, SHORTEST_SDE_PERIOD)
+        if self.sde_age >= period or len(policy.action_dist.exploration_matrices) != self.env.num_envs:
+            with th.no_grad(), torch_draws_from(self.rng, policy.device):
+                policy.reset_noise(self.env.num_envs)
+            self.sde_age = 0
+        self.sde_age += 1
 
     def _follow_resets(self, model: Any) -> None:
         """Start new episodes in the window if the env was reset since our last step, by learn() or by someone else."""
-        if model._last_obs is self.last_obs and self.resets.happened():  # as in evaluate_policy(model, model.get_env())
+        if model._last_obs is None or self.resets.happened():  # as in evaluate_policy(model, model.get_env())
             model._last_obs, model._last_episode_starts = self.env.reset(), np.ones(self.env.num_envs, bool)
-        if model._last_obs is not self.last_obs:
-            self.window.start_episodes(self.outer.raw_observations(model._last_obs))
+            self.note_reset()
+        if model._last_obs is not self.last_obs or not self.window.started:
+            self.window.start_episodes(self.outer.raw_observations(model._last_obs, None))
             self.last_obs = model._last_obs
-            self.resets.mark()
 
-    def _finals(self, dones: np.ndarray, infos: list[dict[str, Any]]) -> dict[int, Any]:
-        finals = {}
-        for index, done in enumerate(dones.tolist()):
-            # Only where done: an env that reuses its info dict keeps a stale terminal_observation.
-            if done and infos[index].get("TimeLimit.truncated", False):
-                if infos[index].get("terminal_observation") is None:
-                    raise ValueError(f"Env {index} truncated an episode without a terminal_observation in its info.")
-                finals[index] = self.outer.raw_observations(infos[index]["terminal_observation"])
-        return finals
+    def note_reset(self) -> None:
+        """The model itself has reset the env, and holds the observation."""
+        self.last_obs = None
+        self.resets.mark()
+
+    def _final_observations(self, dones: np.ndarray, infos: list[dict[str, Any]]) -> dict[int, Any]:
+        # Only where done: an env that reuses its info dict keeps a stale terminal_observation.
+        return {
+            index: self.outer.raw_final(infos[index].get("terminal_observation"), index)
+            for index, done in enumerate(dones.tolist())
+            if done and infos[index].get("TimeLimit.truncated", False)
+        }

@@ -4,20 +4,25 @@ from collections.abc import Iterable
 from itertools import chain
 from typing import Any, cast
 
+import numba
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.distributions import (
     CategoricalDistribution,
     DiagGaussianDistribution,
     MultiCategoricalDistribution,
+    make_proba_distribution,
 )
-from stable_baselines3.common.policies import ActorCriticPolicy
-from stable_baselines3.common.torch_layers import FlattenExtractor, MlpExtractor
+from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, MlpExtractor
 from torch import nn
 from torch.nn.modules import module as torch_module
 from torch.optim import optimizer as torch_optimizer
 
+from sb3_primaldual.anatomy import has_stock_extractors
 from sb3_primaldual.backends.compiled import mlp
+from sb3_primaldual.observations import parts
+from sb3_primaldual.policies import ScaledPolicy
 from sb3_primaldual.scales import ActionUnits, Moments, Scales
 
 POLICY_METHODS = (
@@ -25,8 +30,8 @@ POLICY_METHODS = (
     *("extract_features", "_get_action_dist_from_latent", "obs_to_tensor", "predict"),
 )
 ACTIVATIONS: dict[type, int] = {nn.ReLU: mlp.RELU, nn.Tanh: mlp.TANH, nn.Identity: mlp.IDENTITY}
-MODULES = {*ACTIVATIONS, nn.Linear, nn.LayerNorm, nn.Sequential, nn.Flatten, nn.ModuleList}
-MODULES |= {FlattenExtractor, MlpExtractor, Scales, Moments, ActionUnits}
+MODULES = {*ACTIVATIONS, nn.Linear, nn.LayerNorm, nn.Sequential, nn.Flatten, nn.ModuleList, nn.ModuleDict}
+MODULES |= {FlattenExtractor, CombinedExtractor, MlpExtractor, Scales, Moments, ActionUnits}
 DISTRIBUTIONS = (CategoricalDistribution, MultiCategoricalDistribution, DiagGaussianDistribution)
 HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 GLOBAL_HOOKS = [getattr(torch_module, f"_global{name}") for name in HOOKS]
@@ -65,36 +70,42 @@ def _layers(modules: Iterable[nn.Module], width: int, n_outputs: int) -> list[La
     return layers
 
 
-def read_layers(policy: Any) -> tuple[list[Layer], list[Layer]]:
-    """Return the layers of π and of V, or raise ``NotCompilable``."""
+def _stock_distribution(policy: Any) -> bool:
+    """Whether ``action_dist`` is what SB3 builds for this action space, with no method or size replaced."""
+    found = policy.action_dist
+    if type(found) not in DISTRIBUTIONS:
+        return False
+    expected = make_proba_distribution(policy.action_space)
+    settings = {name: value for name, value in vars(found).items() if name != "distribution"}
+    return type(found) is type(expected) and settings == vars(expected) and not policy.squash_output
+
+
+def read_layers(policy: Any) -> dict[str, list[Layer]]:
+    """Return the layers of each network, or raise ``NotCompilable``."""
+    _require(not numba.config.DISABLE_JIT, "NUMBA_DISABLE_JIT is set")
+    _require(isinstance(policy, ScaledPolicy), f"the policy is a {type(policy).__name__}")
     for name in POLICY_METHODS:
-        stock = getattr(getattr(policy, name), "__func__", None) is getattr(ActorCriticPolicy, name)
-        _require(stock, f"the policy overrides {name}()")
+        owners = {owner for owner in type(policy).__mro__ if name in vars(owner)}
+        _require(name not in vars(policy) and owners <= {*ScaledPolicy.__mro__}, f"the policy overrides {name}()")
     space = policy.observation_space
-    _require(isinstance(space, spaces.Discrete) or policy.scales.keys == [None], "the observations are not one plain vector")
-    _require(type(policy.action_dist) in DISTRIBUTIONS, f"{type(policy.action_dist).__name__} has no kernel")
+    images = [part for part in parts(space).values() if is_image_space(part, normalized_image=not policy.normalize_images)]
+    _require(not images, "the observations hold an image")
+    _require(_stock_distribution(policy), f"{type(policy.action_dist).__name__} has no kernel here")
     _require(not any(GLOBAL_HOOKS), "a global module hook is registered")
 
-    own_hooks = {
-        extractor: [policy.scales.standardize] for extractor in (policy.pi_features_extractor, policy.vf_features_extractor)
-    }
-    own_hooks[policy.value_net] = [policy.scales.to_reward_units]
-    if policy.action_units is not None:
-        own_hooks[policy.action_net] = [policy.action_units.to_action_units]
+    own_hooks = policy.scales.hooks()
     for name, module in policy.named_modules():
         hooks = [hook for kind in HOOKS for hook in getattr(module, kind).values()]
         _require(hooks == own_hooks.get(module, []), f"{name or 'the policy'} has a hook")
         known = module is policy or (type(module) in MODULES and "forward" not in vars(module))
         _require(known, f"{name} ({type(module).__name__}) has no kernel")
-    extractors = (policy.features_extractor, policy.pi_features_extractor, policy.vf_features_extractor)
-    plain = all(type(part) is FlattenExtractor and part in own_hooks for part in extractors)
     bodies = [getattr(policy.mlp_extractor, name, None) for name in ("policy_net", "value_net")]
-    _require(plain and all(type(body) is nn.Sequential for body in bodies), "the extractors are not SB3's plain ones")
+    plain = has_stock_extractors(policy) and all(type(body) is nn.Sequential for body in bodies)
+    _require(plain, "the extractors are not SB3's plain ones")
 
     for name, tensor in (*policy.named_parameters(), *policy.named_buffers()):
         _require(tensor.is_cpu, f"the policy is on {tensor.device}")
-        expected = th.int64 if name.endswith(".count") else th.float32
-        _require(tensor.dtype == expected and tensor.is_contiguous(), f"{name} is not contiguous {expected}")
+        _require(tensor.dtype == th.float32 and tensor.is_contiguous(), f"{name} is not contiguous float32")
     for name, parameter in policy.named_parameters():
         _require(parameter.requires_grad, f"{name} is frozen")
         _require(not (parameter._backward_hooks or parameter._post_accumulate_grad_hooks), f"{name} has a hook")
@@ -106,7 +117,8 @@ def read_layers(policy: Any) -> tuple[list[Layer], list[Layer]]:
     _require(len(set(tensors)) == len(tensors), "layers share weights")
     if isinstance(policy.action_space, spaces.Box):
         _require(policy.log_std.shape == (n_outputs,), "log_std has another shape")
-    return actor, critic
+    _require({actor[0][0], critic[0][0]} == {*policy.scales.first_layers}, "the first layers have changed")
+    return {"pi": actor, "v": critic}
 
 
 def check_optimizer(optimizer: Any, parameters: list[th.Tensor]) -> None:
@@ -124,8 +136,8 @@ def check_optimizer(optimizer: Any, parameters: list[th.Tensor]) -> None:
 class Watch:
     """Tells in a few microseconds whether a policy's structure, hooks or storage changed. In-place edits need no watching."""
 
-    def __init__(self, policy: nn.Module) -> None:
-        modules = list(policy.modules())
+    def __init__(self, policy: Any) -> None:
+        self.policy, self.distribution, modules = policy, policy.action_dist, list(policy.modules())
         self.parameters = list(policy.parameters())
         self.tensors = [*self.parameters, *policy.buffers()]
         # Holding the old storage keeps its address from being reused, and the kernels' pointers valid.
@@ -140,10 +152,12 @@ class Watch:
     def observe(self) -> Any:
         return (
             sum(map(len, self.attributes)),
+            len(attributes := vars(self.distribution)) - ("distribution" in attributes),
             [*map(id, chain.from_iterable(self.members))],
             [*map(th.Tensor.data_ptr, self.tensors)],
             [(p.requires_grad and not (p._backward_hooks or p._post_accumulate_grad_hooks)) for p in self.parameters],
         )
 
-    def changed(self) -> bool:
-        return any(self.empty) or self.filled != self.copies or self.observe() != self.snapshot
+    def changed(self, policy: Any) -> bool:
+        replaced = policy is not self.policy or policy.action_dist is not self.distribution
+        return replaced or any(self.empty) or self.filled != self.copies or self.observe() != self.snapshot

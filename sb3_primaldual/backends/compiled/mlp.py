@@ -150,16 +150,26 @@ def _layer_on_tape(address: int, n_rows: int, width: int) -> tuple[np.ndarray, n
     return before, after, inverse_std, address
 
 
-def tape_size(layers: np.ndarray, n_rows: int) -> int:
+@inner_kernel
+def _tape_size(layers: np.ndarray, n_rows: int) -> int:
     """How many floats of working memory a forward and a backward pass over ``n_rows`` need."""
-    widths = layers["n_out"]
-    scratch = (widths * layers["n_in"]).max() + 2 * n_rows * widths.max()
-    return int(n_rows * (2 * widths.sum() + len(layers)) + scratch) + 64 * (len(layers) + 1)
+    kept = widest = most_weights = 0
+    for layer in layers:
+        kept += n_rows * (2 * layer.n_out + 1) + 64
+        widest, most_weights = max(widest, layer.n_out), max(most_weights, layer.n_out * layer.n_in)
+    return kept + most_weights + 2 * n_rows * widest + 96
+
+
+@inner_kernel
+def _first_line(memory: np.ndarray) -> int:
+    return (np.int64(memory.ctypes.data) + 63) // 64 * 64
 
 
 @kernel
-def forward(layers: np.ndarray, inputs: np.ndarray, tape: int) -> np.ndarray:
-    """Return the MLP's outputs, and leave at the address ``tape`` what ``backward`` needs."""
+def forward(layers: np.ndarray, inputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the MLP's outputs, and the memory that holds what ``backward`` needs. Threads share nothing that is written."""
+    memory = np.empty(_tape_size(layers, len(inputs)), np.float32)
+    tape = _first_line(memory)
     for layer in layers:
         before, after, inverse_std, tape = _layer_on_tape(tape, len(inputs), layer.n_out)
         _linear(inputs, _matrix(layer.weight, layer.n_out, layer.n_in), _matrix(layer.bias, 1, layer.n_out), before, tape)
@@ -167,13 +177,13 @@ def forward(layers: np.ndarray, inputs: np.ndarray, tape: int) -> np.ndarray:
             _layer_norm(before, inverse_std, np.float32(layer.norm_eps))
         _activate(layer.activation, before, after)
         inputs = after
-    return inputs.copy()
+    return inputs.copy(), memory
 
 
 @kernel
-def backward(layers: np.ndarray, inputs: np.ndarray, tape: int, grad: np.ndarray) -> None:
-    """Write each parameter's gradient, given ``grad`` in the outputs of the last ``forward``. Overwrites ``grad``."""
-    n_rows = len(inputs)
+def backward(layers: np.ndarray, inputs: np.ndarray, memory: np.ndarray, grad: np.ndarray) -> None:
+    """Write each parameter's gradient, given ``grad`` in the outputs of the ``forward`` that gave ``memory``. Overwrites ``grad``."""
+    n_rows, tape = len(inputs), _first_line(memory)
     starts = np.empty(len(layers), np.int64)
     widest = 0
     for index in range(len(layers)):

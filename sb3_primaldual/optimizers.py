@@ -1,0 +1,87 @@
+"""One optimiser for π and one for V, also after the user has replaced either."""
+
+import copy
+from collections import defaultdict
+from typing import Any
+
+import torch as th
+
+from sb3_primaldual.anatomy import split_parameters
+from sb3_primaldual.policies import ScaledPolicy
+
+ATTRIBUTES = ("optimizer", "value_optimizer")
+# With an ε of 0, Adam divides 0 by 0 for a weight that has had no gradient, as behind an idle ReLU.
+LEAST_EPS = 1e-12
+
+type Layout = dict[str, tuple[type, dict[str, Any], list[list[str]]]]  # each one's class, defaults and groups of names
+
+
+def _parameters(optimizer: th.optim.Optimizer) -> list[th.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def build(policy: ScaledPolicy, rates: list[float]) -> None:
+    """What π and V share goes with π."""
+    actor, critic, shared = split_parameters(policy)
+    for attribute, parameters, rate in zip(ATTRIBUTES, (actor + shared, critic), rates, strict=True):
+        setattr(policy, attribute, policy.optimizer_class([{"params": parameters}], lr=rate, **policy.optimizer_kwargs))  # type: ignore[call-arg]
+
+
+def _keep(optimizer: th.optim.Optimizer, kept: set[th.Tensor]) -> None:
+    groups = [group | {"params": [each for each in group["params"] if each in kept]} for group in optimizer.param_groups]
+    optimizer.param_groups = [group for group in groups if group["params"]] or groups[:1]
+    optimizer.state = defaultdict(dict, {each: state for each, state in optimizer.state.items() if each in kept})
+
+
+def separate(policy: ScaledPolicy) -> None:
+    """Split an optimiser that holds the whole policy, as PPO's does, into two of its kind, so that nothing is stepped twice."""
+    if {*map(id, _parameters(policy.optimizer))}.isdisjoint(map(id, _parameters(policy.value_optimizer))):
+        return
+    critic = {*split_parameters(policy)[1]}
+    if not critic.isdisjoint(_parameters(policy.optimizer)):
+        policy.value_optimizer = copy.copy(policy.optimizer)
+    _keep(policy.value_optimizer, critic)
+    _keep(policy.optimizer, {*_parameters(policy.optimizer)} - critic)
+
+
+def set_rate(optimizer: th.optim.Optimizer, rate: float) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = rate
+        if isinstance(eps := group.get("eps"), int | float | th.Tensor) and eps == 0:
+            group["eps"] = LEAST_EPS
+
+
+def move(policy: Any, device: th.device) -> None:
+    policy.to(device)
+    for optimizer in policy.optimizers.values() if isinstance(policy, ScaledPolicy) else ():
+        optimizer.load_state_dict(optimizer.state_dict())  # which puts the state where the parameters are
+
+
+def layout(policy: ScaledPolicy) -> Layout:
+    names: dict[th.Tensor, str] = {parameter: name for name, parameter in policy.named_parameters()}
+    return {
+        attribute: (
+            type(each),
+            each.defaults,
+            [[names[p] for p in group["params"] if p in names] for group in each.param_groups],
+        )
+        for attribute, each in zip(ATTRIBUTES, policy.optimizers.values(), strict=True)
+    }
+
+
+def rebuild(policy: ScaledPolicy, saved: Layout) -> None:
+    """Make optimisers as unpickling would, since their constructors differ."""
+    parameters = dict(policy.named_parameters())
+    for attribute, (kind, defaults, groups) in saved.items():
+        optimizer: Any = object.__new__(kind)
+        members = [{"params": [parameters[name] for name in names if name in parameters]} for names in groups]
+        th.optim.Optimizer.__init__(optimizer, members, defaults)
+        setattr(policy, attribute, optimizer)
+
+
+def state_fits(optimizer: th.optim.Optimizer, state: dict[str, Any]) -> bool:
+    """Whether ``state`` came from an optimiser of this kind, over as many parameters."""
+    ours, theirs = ([len(group["params"]) for group in groups] for groups in (optimizer.param_groups, state["param_groups"]))
+    # Not every option: torch adds new ones, and fills them in for an older state.
+    options = optimizer.defaults.keys() & {"betas", "alpha", "momentum", "eps"}
+    return ours == theirs and all(options <= group.keys() for group in state["param_groups"])

@@ -1,0 +1,66 @@
+"""What follows from a model's age on its task: its rates, how far back it trains, and when it measures its scales."""
+
+import math
+from dataclasses import dataclass, field
+
+# Unless its size is given, the window grows with the run: old steps mislead while π moves fast, and steady it later.
+FIRST_WINDOW, WINDOW_SHARE = 5_000, 0.25
+# Until this age, weights that nobody else has trained hold too little to be worth preserving when a scale moves.
+YOUTH = 2_000
+# Scales are measured again once the age has grown by this factor, or by this many steps.
+RESCALE_GROWTH, RESCALE_GAP = 1.25, 2_048
+# V's error is taken on each new block of steps. The task has changed when several in a row far exceed those before.
+BLOCK, RECENT_BLOCKS, EARLIER_BLOCKS, FEWEST_EARLIER_BLOCKS, SURPRISE = 256, 4, 32, 12, 2.5
+
+
+@dataclass
+class Pace:
+    """It is saved with the model, so a change to its fields is a change of format."""
+
+    age: int = 0  # steps on the present task; ``num_timesteps`` restarts with each learn()
+    rescaled_at: int = 0
+    checked_at: int = 0
+    errors: list[float] = field(default_factory=list)  # the mean |δ| of the latest blocks, in reward units
+    # By network, a checksum of its weights after our last update in its youth. One that someone else has trained has none.
+    own_weights: dict[str, float] = field(default_factory=dict)
+    warming_up: bool = False  # π came trained, and V has to catch up
+    has_value_unit: bool = False
+
+    @property
+    def young(self) -> bool:
+        return self.age <= YOUTH
+
+    @property
+    def span(self) -> int:
+        return int(max(FIRST_WINDOW, WINDOW_SHARE * self.age))
+
+    def decay(self, decay_steps: int | None) -> float:
+        return 1 / math.sqrt(1 + self.age / decay_steps) if decay_steps else 1.0
+
+    def warm_up(self) -> float:
+        """The share of its rate that π gets."""
+        return min(1.0, self.age / FIRST_WINDOW) ** 2 if self.warming_up else 1.0
+
+    def disown_edited(self, checksums: dict[str, float]) -> None:
+        for name in [name for name, known in self.own_weights.items() if not math.isclose(known, checksums[name])]:
+            del self.own_weights[name]
+            self.warming_up |= name == "pi"
+
+    @property
+    def rescale_due(self) -> bool:
+        return self.age > min(RESCALE_GROWTH * self.rescaled_at, self.rescaled_at + RESCALE_GAP)
+
+    @property
+    def check_due(self) -> bool:
+        return self.age >= self.checked_at + BLOCK
+
+    def task_changed(self, error: float) -> bool:
+        """Note V's error on the latest block."""
+        self.checked_at, self.errors = self.age, [*self.errors, error][-EARLIER_BLOCKS - RECENT_BLOCKS :]
+        earlier, recent = self.errors[:-RECENT_BLOCKS], self.errors[-RECENT_BLOCKS:]
+        return len(earlier) >= FEWEST_EARLIER_BLOCKS and min(recent) > SURPRISE * sorted(earlier)[len(earlier) * 9 // 10]
+
+    def restart(self, age: int) -> None:
+        """Begin on a new task with the weights that the last one left."""
+        self.age = self.checked_at = age
+        self.rescaled_at, self.errors, self.own_weights, self.warming_up = 0, [], {}, False

@@ -1,0 +1,95 @@
+"""What keeps a model in step with its task between updates: its scales, its rates, and a fresh start when the task changes."""
+
+from typing import Any
+
+import numpy as np
+import torch as th
+
+from sb3_primaldual import lagrangian, optimizers, rescaling, settings
+from sb3_primaldual.buffers import Terms
+from sb3_primaldual.pace import BLOCK, RECENT_BLOCKS
+
+
+def checksums(policy: Any) -> dict[str, float]:
+    """Any training changes these."""
+    found = {}
+    for name, optimizer in policy.optimizers.items():
+        parts = [parameter.detach().reshape(-1) for group in optimizer.param_groups for parameter in group["params"]]
+        found[name] = float(th.cat(parts).abs().sum(dtype=th.float64)) if parts else 0.0
+    return found
+
+
+def terms(model: Any) -> Terms:
+    scales = model.policy.scales
+    return Terms(float(model.gamma), float(scales.value_unit), float(scales.value_origin), not model.discount_occupancy)
+
+
+def before_updates(model: Any) -> None:
+    """With both rates at 0, nothing here changes the policy."""
+    policy, pace, window = model.policy, model._pace, model.rollout_buffer
+    optimizers.separate(policy)
+    if pace.young and pace.own_weights:
+        pace.disown_edited(checksums(policy))
+    progress = max(model._current_progress_remaining, 0.0)  # the last rollout overshoots the budget
+    given = {name: getattr(model, name) for name in settings.RATES}
+    rates = {
+        name: settings.checked_rate(name, float(rate(progress)) if callable(rate) else rate) for name, rate in given.items()
+    }
+
+    if any(rates.values()) and pace.check_due and window.size() * window.n_envs >= BLOCK and _task_changed(model):
+        _restart(model)
+    usual_size = window.buffer_size if vars(model)["window_size"] else max(model.n_steps, pace.span // window.n_envs)
+    window.span = min(window.buffer_size, usual_size)
+    # A model that was loaded without its window has few steps at first. Full rates would overfit them, and so would scales.
+    filled = min(1.0, window.size() / max(1, min(pace.age // window.n_envs, window.span)))
+    if any(rates.values()) and pace.rescale_due and (filled == 1 or pace.young):
+        _rescale(
+            model, {name for name, rate in zip(policy.optimizers, rates.values(), strict=True) if rate} & {*pace.own_weights}
+        )
+
+    for (name, rate), optimizer in zip(rates.items(), policy.optimizers.values(), strict=True):
+        rate *= filled * (1.0 if callable(given[name]) else pace.decay(model.rate_decay_steps))
+        rate *= pace.warm_up() if optimizer is policy.optimizer and window.buffer_size > model.n_steps else 1.0
+        optimizers.set_rate(optimizer, rate)
+        model.logger.record(f"train/{name}", rate)
+
+
+def after_updates(model: Any) -> None:
+    pace = model._pace
+    if pace.young and pace.own_weights:
+        pace.own_weights = {name: value for name, value in checksums(model.policy).items() if name in pace.own_weights}
+
+
+def _rescale(model: Any, own: set[str]) -> None:
+    """:param own: The networks that are learning, and that nobody else has trained."""
+    policy, pace, window = model.policy, model._pace, model.rollout_buffer
+    first, pace.rescaled_at = pace.rescaled_at == 0, pace.age
+    with model._backends.lock:
+        policy.place_scales()
+        if model.normalize_observation:
+            free = own == {"pi", "v"} and (pace.young or first)
+            rescaling.rescale_observations(policy, window, model._collector.observations, free)
+        if model.normalize_reward or model._collector.outer.scales_rewards:
+            free = pace.young or not pace.has_value_unit
+            pace.has_value_unit |= rescaling.rescale_values(policy, window, float(model.gamma), "v" in own, free)
+
+
+def _task_changed(model: Any) -> bool:
+    window, written = model.rollout_buffer, terms(model)
+    span = max(1, BLOCK // window.n_envs)
+    ((steps, actions, slots),) = window.sample_batches(1, None, span, written, model._rng, span)
+    backend = model._backends.for_acting(model.policy)
+    outputs, _ = backend.forward(("v",), model._collector.observations(slots), actions, model._rng, training=False)
+    delta, _ = lagrangian.residuals(steps, outputs["v"], np.zeros(len(steps)))
+    return model._pace.task_changed(written.value_unit * float(abs(delta).mean()))
+
+
+def _restart(model: Any) -> None:
+    """Forget the old task's steps, and take up the rates and the exploration of a new model."""
+    window, policy = model.rollout_buffer, model.policy
+    kept = window.contents(max(model.n_steps, (RECENT_BLOCKS - 1) * BLOCK // window.n_envs))
+    window.arrange(window.buffer_size, window.n_envs, window.float_keys, kept)
+    model._pace.restart(window.size() * window.n_envs)
+    policy.widen_noise()
+    if model.verbose >= 1:
+        print("The task seems to have changed, so the rates and the window start again")
