@@ -1,8 +1,9 @@
 """A primal-dual actor-critic for Stable-Baselines3."""
 
-from sb3_primaldual import presets
-from sb3_primaldual.errors import DivergenceError
-from sb3_primaldual.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
-from sb3_primaldual.primal_dual_ac import PrimalDualAC
+# Lazy, so that the command line and the tabular solvers start without torch.
+from sb3_primaldual.errors import DivergenceError, MissingCodeError
+lazy import sb3_primaldual.presets as presets
+lazy from sb3_primaldual.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
+lazy from sb3_primaldual.primal_dual_ac import PrimalDualAC
 
-__all__ = ["CnnPolicy", "DivergenceError", "MlpPolicy", "MultiInputPolicy", "PrimalDualAC", "presets"]
+__all__ = ["CnnPolicy", "DivergenceError", "MissingCodeError", "MlpPolicy", "MultiInputPolicy", "PrimalDualAC", "presets"]

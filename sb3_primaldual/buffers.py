@@ -46,8 +46,9 @@ def _renumber(links: np.ndarray) -> np.ndarray:
     return used
 
 
-def _deal(n_rows: int, n_envs: int, new_n_envs: int) -> np.ndarray:
-    """Flat indices of the steps of ``n_envs``, laid out for ``new_n_envs`` so that newer steps are still in later rows."""
+def _deal(shape: tuple[int, ...], new_n_envs: int) -> np.ndarray:
+    """Flat indices of rows × envs steps, laid out for ``new_n_envs`` so that newer steps are still in later rows."""
+    n_rows, n_envs = shape
     steps = np.arange(n_rows * n_envs).reshape(n_rows, n_envs)
     if n_envs == new_n_envs:
         return steps
@@ -107,7 +108,7 @@ class WindowBuffer(RolloutBuffer):
         n_rows, used = 0, np.zeros(0, np.int64)
         if contents is not None:
             self._check(contents)
-            order = _deal(*contents["rewards"].shape, n_envs)[-buffer_size:]
+            order = _deal(contents["rewards"].shape, n_envs)[-buffer_size:]
             n_rows, names = len(order), LINK.names or ()
             for name, column in zip((*RING_COLUMNS, *names), (*ring, *(links[name] for name in names)), strict=True):
                 column[:n_rows] = contents[name].reshape(-1, *column.shape[2:])[order]
@@ -183,6 +184,9 @@ class WindowBuffer(RolloutBuffer):
     def latest_episodes(self, most: int) -> tuple[np.ndarray, float]:
         """The slots of the first states of the latest episodes, and the mean number of their steps in the window."""
         return window_kernels.latest_episodes(self._links, self._n_added.item(), most)
+
+    def longest_episode(self) -> int:
+        return int(self._links["time"][: self.size()].max(initial=0)) + 1
 
     def observations_at(self, slots: np.ndarray) -> Any:
         if None in self._pools:

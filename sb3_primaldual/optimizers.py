@@ -34,7 +34,7 @@ def _keep(optimizer: th.optim.Optimizer, kept: set[th.Tensor]) -> None:
 
 
 def separate(policy: ScaledPolicy) -> None:
-    """Split an optimiser that holds the whole policy, as PPO's does, into two of its kind, so that nothing is stepped twice."""
+    """Split an optimiser that holds the whole policy, as PPO's does, into two of its kind. Nothing is then stepped twice."""
     if {*map(id, _parameters(policy.optimizer))}.isdisjoint(map(id, _parameters(policy.value_optimizer))):
         return
     critic = {*split_parameters(policy)[1]}

@@ -63,7 +63,8 @@ class ScaledPolicy(ActorCriticPolicy):
         readers: Any = first_layers if scales.first_layers else anatomy.extractors(self)
         if not readers or any(reader not in hooked for reader in readers):
             for key, moments in scales.by_key().items():
-                scales.move_observations(key, *Moments(moments.mean.shape).views(), fold=True)
+                mean, std, reach = Moments(moments.mean.shape).views()
+                scales.move_observations(key, mean, std, reach, fold=True)
         if self.value_net not in hooked:
             scales.move_values(1.0, 0.0, None)
         if self.action_units and self.action_net not in hooked:
@@ -123,9 +124,6 @@ class _WithScales(ABCMeta):
     """The type of the classes that ``with_scales`` makes. They have no name to import, so a pickle makes them again."""
 
 
-copyreg.pickle(_WithScales, lambda made: (with_scales, (without_scales(made),)))
-
-
 @cache
 def with_scales(policy_class: type[ActorCriticPolicy]) -> type[ScaledPolicy]:
     """Return ``policy_class``, or a subclass of it that is also a ``ScaledPolicy``."""
@@ -136,6 +134,9 @@ def with_scales(policy_class: type[ActorCriticPolicy]) -> type[ScaledPolicy]:
 
 def without_scales(policy_class: Any) -> type[ActorCriticPolicy]:
     return policy_class.__bases__[1] if type(policy_class) is _WithScales else policy_class
+
+
+copyreg.pickle(_WithScales, lambda made: (with_scales, (without_scales(made),)))  # type: ignore[arg-type, return-value]
 
 
 def recipe(policy: ScaledPolicy, usual_kwargs: dict[str, Any]) -> dict[str, Any] | None:
@@ -156,7 +157,7 @@ def recipe(policy: ScaledPolicy, usual_kwargs: dict[str, Any]) -> dict[str, Any]
 def adopt(policy: Any) -> ScaledPolicy:
     """Make a stock policy a ``ScaledPolicy`` in place, so that whoever holds it sees it learn. It computes what it did."""
     if not isinstance(policy, ScaledPolicy):
-        policy.__class__ = with_scales(type(policy))
+        policy.__class__ = with_scales(policy.__class__)
         policy._add_scales()
     return policy
 

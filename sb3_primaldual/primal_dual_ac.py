@@ -102,6 +102,7 @@ class PrimalDualAC(OnPolicyAlgorithm):
     _default_shape: dict[str, Any]  # saved, so that a model keeps its shape whatever the defaults become
     _own_optimizers: optimizers.Layout | None = None  # those that the user put in place of ours
     _mid_step = False  # the env has moved, or may have, and ``_last_obs`` has not
+    _logged_at: int | None = None
     _built = False
 
     def __init__(
@@ -269,7 +270,7 @@ class PrimalDualAC(OnPolicyAlgorithm):
         return self
 
     def dump_logs(self, iteration: int = 0) -> None:
-        self._logged_at: int | None = self.num_timesteps
+        self._logged_at = self.num_timesteps
         super().dump_logs(iteration)
 
     def predict(self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = False) -> Any:
@@ -315,7 +316,8 @@ class PrimalDualAC(OnPolicyAlgorithm):
         if new:
             self._pace.own_weights = upkeep.checksums(self.policy)
 
-        self.rollout_buffer = (self.rollout_buffer_class or WindowBuffer)(
+        window_class: Any = self.rollout_buffer_class or WindowBuffer
+        self.rollout_buffer = window_class(
             *(1, self.observation_space, self.action_space, self.device),
             **{"gae_lambda": self.gae_lambda, "gamma": self.gamma, "n_envs": self.n_envs} | self.rollout_buffer_kwargs,
         )
@@ -414,6 +416,7 @@ class PrimalDualAC(OnPolicyAlgorithm):
         self._mid_step = False
         if resets:
             self._collector.note_reset()
+            self._pace.begin_call()
         return total_timesteps, self._init_callback(callback, progress_bar)
 
     # Saving and loading
@@ -481,7 +484,7 @@ class PrimalDualAC(OnPolicyAlgorithm):
         return self.rollout_buffer
 
     def save_replay_buffer(self, path: saving.File) -> None:
-        """Save the window, which the model's own file leaves out. If this fails or is killed, the previous file stays whole."""
+        """Save the window, which the model's own file leaves out. A failure or a kill leaves the previous file whole."""
         saving.write_window(path, self.rollout_buffer.contents())
 
     def load_replay_buffer(self, path: saving.File, truncate_last_traj: bool = True) -> None:

@@ -51,8 +51,8 @@ def rescale_observations(policy: ScaledPolicy, window: WindowBuffer, observe: Ca
     observations = observe(window.sample_states(n_steps))
     for key, moments in scales.by_key().items():
         part = part_of(observations, key)
-        samples = np.ascontiguousarray(part.reshape(len(part), -1).T, np.float32)
-        whole, samples = (samples == samples.round()).all(axis=1), without_outliers(samples, OBSERVATIONS_AN_OUTLIER)
+        seen = np.ascontiguousarray(part.reshape(len(part), -1).T, np.float32)
+        whole, samples = (seen == seen.round()).all(axis=1), without_outliers(seen, OBSERVATIONS_AN_OUTLIER)
         old_mean, old_std, old_reach = (each.astype(np.float64) for each in moments.views())
         mean = samples.mean(axis=1)
         farthest = abs(samples - mean[:, None]).max(axis=1)

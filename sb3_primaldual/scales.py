@@ -136,7 +136,7 @@ class Scales(nn.Module):
         gain = (old_reach > 0) / old_std
         for layer in self.first_layers if fold else ():
             weight = layer.weight[:, self.columns[key]]
-            layer.bias += weight.double() @ (gain * (moments.mean.flatten() - old_mean))
+            layer.bias.add_(weight.double() @ (gain * (moments.mean.flatten() - old_mean)))
             weight *= gain * moments.std.flatten()
 
     @th.no_grad()

@@ -26,6 +26,8 @@ EQUIVALENTS = {
     "use_rms_prop": "policy_kwargs=dict(optimizer_class=torch.optim.RMSprop)",
     "rms_prop_eps": "policy_kwargs=dict(optimizer_kwargs=dict(eps=...))",
     "buffer_size": "window_size",
+    "one_minus_gamma": "gamma: pass gamma=1 - one_minus_gamma",
+    "one_minus_gae_lambda": "gae_lambda: pass gae_lambda=1 - one_minus_gae_lambda",
 }
 NO_EQUIVALENT = dict.fromkeys(
     ("replay_buffer_class", "replay_buffer_kwargs", "n_sampled_goal", "goal_selection_strategy"),

@@ -7,7 +7,7 @@ import torch as th
 
 from sb3_primaldual import lagrangian, optimizers, rescaling, settings
 from sb3_primaldual.buffers import Terms
-from sb3_primaldual.pace import BLOCK, RECENT_BLOCKS
+from sb3_primaldual.pace import BLOCK, RECENT_BLOCKS, block_rows
 
 
 def checksums(policy: Any) -> dict[str, float]:
@@ -36,8 +36,9 @@ def before_updates(model: Any) -> None:
         name: settings.checked_rate(name, float(rate(progress)) if callable(rate) else rate) for name, rate in given.items()
     }
 
-    if any(rates.values()) and pace.check_due and window.size() * window.n_envs >= BLOCK and _task_changed(model):
-        _restart(model)
+    if any(rates.values()) and (rows := _rows_of_another_task(model)):
+        _restart(model, rows)
+        pace = model._pace
     usual_size = window.buffer_size if vars(model)["window_size"] else max(model.n_steps, pace.span // window.n_envs)
     window.span = min(window.buffer_size, usual_size)
     # A model that was loaded without its window has few steps at first. Full rates would overfit them, and so would scales.
@@ -74,22 +75,27 @@ def _rescale(model: Any, own: set[str]) -> None:
             pace.has_value_unit |= rescaling.rescale_values(policy, window, float(model.gamma), "v" in own, free)
 
 
-def _task_changed(model: Any) -> bool:
-    window, written = model.rollout_buffer, terms(model)
-    span = max(1, BLOCK // window.n_envs)
-    ((steps, actions, slots),) = window.sample_batches(1, None, span, written, model._rng, span)
+def _rows_of_another_task(model: Any) -> int:
+    pace, window, written = model._pace, model.rollout_buffer, terms(model)
+    if pace.age - pace.checked_at < BLOCK:
+        return 0
+    rows = block_rows(window.n_envs, window.longest_episode())
+    if min((pace.age - pace.checked_at) // window.n_envs, window.size()) < rows:
+        return 0
+    ((steps, actions, slots),) = window.sample_batches(1, None, rows, written, model._rng, rows)
     backend = model._backends.for_acting(model.policy)
     outputs, _ = backend.forward(("v",), model._collector.observations(slots), actions, model._rng, training=False)
     delta, _ = lagrangian.residuals(steps, outputs["v"], np.zeros(len(steps)))
-    return model._pace.task_changed(written.value_unit * float(abs(delta).mean()))
+    rewards, _, terminated = window.recent_rewards(rows)
+    level = rewards.mean() / max(1 - written.gamma * (1 - terminated.mean()), 1 / rewards.size)
+    return rows * pace.changed_blocks(written.value_unit * float(abs(delta).mean()), float(level))
 
 
-def _restart(model: Any) -> None:
-    """Forget the old task's steps, and take up the rates and the exploration of a new model."""
+def _restart(model: Any, rows: int) -> None:
+    """Keep only the latest ``rows`` of the window, and take up the rates and the exploration of a new model."""
     window, policy = model.rollout_buffer, model.policy
-    kept = window.contents(max(model.n_steps, (RECENT_BLOCKS - 1) * BLOCK // window.n_envs))
-    window.arrange(window.buffer_size, window.n_envs, window.float_keys, kept)
-    model._pace.restart(window.size() * window.n_envs)
+    window.arrange(window.buffer_size, window.n_envs, window.float_keys, window.contents(max(model.n_steps, rows)))
+    model._pace = model._pace.restarted(window.size() * window.n_envs)
     policy.widen_noise()
     if model.verbose >= 1:
         print("The task seems to have changed, so the rates and the window start again")

@@ -15,49 +15,14 @@ from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.logger import configure
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
-from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
-from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
-from toy_envs import ACTION_SPACES, IMAGE, VECTOR, Noise, noise_envs, tiny_model, values, weights
+from toy_envs import ACTION_SPACES, IMAGE, VECTOR, Extractor, Noise, OwnPolicy, noise_envs, tiny_model, values, weights
 
 from sb3_primaldual import PrimalDualAC
 
 BOX = ACTION_SPACES["Box"]
-
-
-class Extractor(BaseFeaturesExtractor):
-    def __init__(self, observation_space, extra=nn.Identity):
-        super().__init__(observation_space, 8)
-        self.layers = nn.Sequential(nn.Linear(3, 8), extra(), nn.Tanh())
-
-    def forward(self, observations):
-        return self.layers(observations)
-
-
-class OwnNetwork(nn.Module):
-    """In the manner of SB3's "advanced example", under names that say nothing of which side they serve."""
-
-    latent_dim_pi = latent_dim_vf = 8
-
-    def __init__(self):
-        super().__init__()
-        self.trunk, self.left, self.right = nn.Linear(3, 8), nn.Linear(8, 8), nn.Linear(8, 8)
-
-    def forward(self, features):
-        return self.forward_actor(features), self.forward_critic(features)
-
-    def forward_actor(self, features):
-        return self.left(self.trunk(features).tanh())
-
-    def forward_critic(self, features):
-        return self.right(self.trunk(features).tanh())
-
-
-class OwnPolicy(ActorCriticPolicy):
-    def _build_mlp_extractor(self):
-        self.mlp_extractor = OwnNetwork()
 
 
 def extractor(extra=nn.Identity, **more):

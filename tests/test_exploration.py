@@ -1,11 +1,10 @@
 """The early noise, and what keeps π exploring later."""
 
-import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
-from toy_envs import VECTOR, noise_envs, tiny_model
+from toy_envs import Bandit, noise_envs, tiny_model
 
 from sb3_primaldual import PrimalDualAC
 
@@ -41,19 +40,6 @@ def test_early_noise_is_correlated_and_stored_with_its_true_density(path, n_acti
     )
 
 
-class Bandit(gym.Env):
-    observation_space = VECTOR
-
-    def __init__(self, action_space, reward):
-        self.action_space, self.reward = action_space, reward
-
-    def reset(self, *, seed=None, options=None):
-        return np.zeros(3, np.float32), {}
-
-    def step(self, action):
-        return np.zeros(3, np.float32), float(np.sum(self.reward(action))), True, False, {}
-
-
 def settled_policy(env, **settings):
     model = PrimalDualAC("MlpPolicy", env, seed=0, **settings).learn(6000)
     with th.no_grad():
@@ -68,7 +54,7 @@ def test_the_barrier_leaves_the_worse_arm_its_derived_share():
 
 
 def test_the_barrier_pulls_only_bounded_actions_to_the_middle(path):
-    space = spaces.Box(np.float32([2, -1e9]), np.float32([6, 1e9]))
+    space = spaces.Box(np.float32([2, -1e38]), np.float32([6, 1e38]))
     env, _ = noise_envs(1, action_space=space)
     model = tiny_model(
         env, path=path, gradient_steps=1, max_grad_norm=np.inf, learning_rate=0.0, value_learning_rate=0.0

@@ -57,7 +57,9 @@ def written_out_loss(model, policy, old_policy, logs):
 
     if model.discount_occupancy:
         tail = column(logs, "truncated") * discount * next_v
-        linear = ((time == 0) * v + gamma**time * w * (delta - tail)).mean()
+        length = time.numel() / int(ended[:, :-1].sum() + len(ended))  # of an episode in the window
+        mean_weight = sum(gamma**t for t in range(1000)) * (1 - gamma**length) / length
+        linear = ((time == 0) * v + gamma**time * w * (delta - tail)).mean() / mean_weight
     else:
         linear = ((1 - gamma) * value("first") + w * delta).mean()
     target = summed(model.gae_lambda) + v

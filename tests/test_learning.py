@@ -11,7 +11,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from toy_envs import ACTION_SPACES, IMAGE, VECTOR, Cue, Noise, picture, tiny_model, weights
 
-from sb3_primaldual import DivergenceError, PrimalDualAC
+from sb3_primaldual import DivergenceError, PrimalDualAC, upkeep
 from sb3_primaldual.tabular import MDP, solve_exact
 
 
@@ -79,6 +79,7 @@ def test_units_do_not_change_what_is_learnt(observation_scale, reward_scale):
         env = TransformObservation(gym.make("CartPole-v1"), lambda x: x * observation_scale, None)
         model = PrimalDualAC("MlpPolicy", TransformReward(env, lambda r: r * reward_scale), seed=0)
         model.policy.action_net.weight.data.zero_()
+        model._pace.own_weights = upkeep.checksums(model.policy)  # or it would count as trained by the user
         return weights(model.learn(640))
 
     th.testing.assert_close(actions(observation_scale, reward_scale), actions(1, 1))

@@ -9,8 +9,8 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.evaluation import evaluate_policy
-from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
-from toy_envs import Noise, batches, noise_envs, tiny_model
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnvWrapper, VecFrameStack, VecNormalize
+from toy_envs import Noise, batches, noise_envs, tiny_model, values
 
 from sb3_primaldual import PrimalDualAC
 
@@ -85,27 +85,30 @@ def test_no_interruption_invents_a_transition(seed, tmp_path):
     model.save(tmp_path / "model")
 
 
-def test_set_env_empties_the_window_and_may_change_the_number_of_envs():
-    model = PrimalDualAC("MlpPolicy", Noise()).learn(1)
-    rollout, (env, inner) = model.num_timesteps, noise_envs(4)
-    model.set_env(env, force_reset=False)
+@pytest.mark.parametrize(("before", "after"), [(1, 4), (4, 1), (2, 2), (3, 2)])
+def test_set_env_keeps_the_window_and_may_change_the_number_of_envs(before, after):
+    (first, first_inner), (second, second_inner) = noise_envs(before), noise_envs(after)
+    model = tiny_model(first).learn(288)
+    model.set_env(second, force_reset=False)
     model.learn(1, reset_num_timesteps=False)
-    assert len(check_window(model, [each.log for each in inner])) == rollout == 4 * model.n_steps
+    assert len(check_window(model, [each.log for each in first_inner + second_inner])) == 288 + 8 * after
 
 
-def test_the_window_is_raw_under_vec_normalize():
+@pytest.mark.parametrize("clip", [0.5, 10])
+def test_the_window_is_raw_under_vec_normalize(clip):
     env, inner = noise_envs(2)
-    model = tiny_model(VecNormalize(env, clip_obs=1e9)).learn(200)
+    model = tiny_model(VecNormalize(env, clip_obs=clip, clip_reward=clip)).learn(200)
     assert len(check_window(model, [each.log for each in inner], atol=1e-4)) == model.num_timesteps
 
 
 def test_frames_stacked_outside_vec_normalize_get_the_present_scales():
     env, (inner,) = noise_envs(1, p_terminate=0, p_truncate=0)
-    normalized = VecNormalize(env)
+    normalized = VecNormalize(env, clip_obs=1)
     model = tiny_model(VecFrameStack(normalized, 2)).learn(64)
     ((steps, _, slots),) = batches(model, 1, None, 1)
     expected = normalized.normalize_obs(np.array([step["state"] for step in inner.log]))
     np.testing.assert_allclose(model._collector.observations(slots)[1 : len(steps), 3:], expected[1:], atol=1e-4)
+    np.testing.assert_allclose(model._collector.observations(slots)[1 : len(steps), :3], expected[:-1], atol=1e-4)
 
 
 class Careless(DummyVecEnv):
@@ -131,15 +134,42 @@ def test_a_vec_env_may_reuse_its_arrays_and_infos():
     assert len(check_window(tiny_model(Careless([lambda: inner])).learn(80), [inner.log])) == 80
 
 
-def test_truncation_without_the_last_observation_is_an_error():
-    class Forgetful(DummyVecEnv):
-        def step_wait(self):
-            *rest, infos = super().step_wait()
-            infos[0].pop("terminal_observation", None)
-            return *rest, infos
+class Foreign:
+    """A vector env from another library, like SuperSuit's: no VecEnv, no ``unwrapped`` and no ``terminal_observation``."""
 
-    with pytest.raises(ValueError, match="terminal_observation"):
-        tiny_model(Forgetful([Noise])).learn(100)
+    def __init__(self, env):
+        self.num_envs, self.observation_space, self.action_space = env.num_envs, env.observation_space, env.action_space
+        self.reset, self.step_async, self.seed, self.get_attr = env.reset, env.step_async, env.seed, env.get_attr
+        self.inner = env
+
+    def step_wait(self):
+        *outcome, infos = self.inner.step_wait()
+        return *outcome, [{"TimeLimit.truncated": info["TimeLimit.truncated"]} for info in infos]
+
+
+class Adapter(VecEnvWrapper):
+    def reset(self):
+        return self.venv.reset()
+
+    def step_wait(self):
+        return self.venv.step_wait()
+
+
+def test_a_time_limit_without_its_last_observation_is_no_ending():
+    env, inner = noise_envs(2, p_terminate=0, p_truncate=0.3)
+    for each in inner:
+        each.reward = lambda: 1.0
+    model = PrimalDualAC("MlpPolicy", Adapter(Foreign(env)), gamma=0.9, seed=0).learn(4000)
+    assert values(model, env.reset()) == pytest.approx(10, rel=0.05)
+
+
+@pytest.mark.parametrize("resets", ["the foreign env", "the bare env", "env_method"])
+def test_no_reset_from_outside_invents_a_transition(resets):
+    env, inner = noise_envs(2, p_truncate=0)
+    outer = Adapter(Foreign(env)) if resets == "the foreign env" else env
+    model = tiny_model(outer).learn(16)
+    {"the foreign env": outer.reset, "the bare env": inner[1].reset, "env_method": lambda: env.env_method("reset")}[resets]()
+    assert len(check_window(model.learn(16, reset_num_timesteps=False), [each.log for each in inner])) == 32
 
 
 def test_every_step_is_equally_likely():

@@ -5,6 +5,9 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from torch import nn
 
 from sb3_primaldual import PrimalDualAC
 from sb3_primaldual.buffers import Terms
@@ -81,6 +84,52 @@ class Cue(gym.Env):
         return self.draw(), reward, False, self.time == 10, {}
 
 
+class Bandit(gym.Env):
+    observation_space = VECTOR
+
+    def __init__(self, action_space, reward):
+        self.action_space, self.reward = action_space, reward
+
+    def reset(self, *, seed=None, options=None):
+        return np.zeros(3, np.float32), {}
+
+    def step(self, action):
+        return np.zeros(3, np.float32), float(np.sum(self.reward(action))), True, False, {}
+
+
+class Extractor(BaseFeaturesExtractor):
+    def __init__(self, observation_space, extra=nn.Identity):
+        super().__init__(observation_space, 8)
+        self.layers = nn.Sequential(nn.Linear(3, 8), extra(), nn.Tanh())
+
+    def forward(self, observations):
+        return self.layers(observations)
+
+
+class OwnNetwork(nn.Module):
+    """In the manner of SB3's "advanced example", under names that say nothing of which side they serve."""
+
+    latent_dim_pi = latent_dim_vf = 8
+
+    def __init__(self):
+        super().__init__()
+        self.trunk, self.left, self.right = nn.Linear(3, 8), nn.Linear(8, 8), nn.Linear(8, 8)
+
+    def forward(self, features):
+        return self.forward_actor(features), self.forward_critic(features)
+
+    def forward_actor(self, features):
+        return self.left(self.trunk(features).tanh())
+
+    def forward_critic(self, features):
+        return self.right(self.trunk(features).tanh())
+
+
+class OwnPolicy(ActorCriticPolicy):
+    def _build_mlp_extractor(self):
+        self.mlp_extractor = OwnNetwork()
+
+
 def picture(cue):
     image = np.zeros(IMAGE.shape, np.uint8)
     image[8:28, 4 + 16 * cue : 16 + 16 * cue] = 255
@@ -126,3 +175,14 @@ def weights(model):
 def values(model, observations):
     with th.no_grad():
         return model.policy.predict_values(model.policy.obs_to_tensor(observations)[0]).numpy().ravel()
+
+
+def pendulum_return(model, env=None):
+    """The mean of 10 deterministic episodes, always from the same starts. A good policy has about −180, and chance −1,200."""
+    env, total = env or gym.make("Pendulum-v1"), 0.0
+    for seed in range(10):
+        observation, _ = env.reset(seed=seed)
+        for _ in range(200):
+            observation, reward, *_ = env.step(model.predict(observation, deterministic=True)[0])
+            total += reward
+    return total / 10

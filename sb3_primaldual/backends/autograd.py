@@ -1,4 +1,4 @@
-"""The general path: any policy, any device. It hands the derivatives to torch's autograd. ``Backend`` has the methods' docs."""
+"""The general path: any policy, any device. It hands the derivatives to torch. ``Backend`` has the methods' docs."""
 
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -75,7 +75,7 @@ class AutogradBackend:
 
     def _last_distribution(self, n_rows: int) -> tuple[Any, tuple[th.Tensor, ...]]:
         """The first rows of what the policy last computed, if it is of a known kind, and the tensors that it is made from."""
-        found = getattr(self.policy.action_dist, "distribution", None)
+        found: Any = getattr(self.policy.action_dist, "distribution", None)
         parts = found if isinstance(found, list) else [found]
         if type(found) is th.distributions.Normal:
             tensors = found.loc[:n_rows].flatten(1), found.scale[:n_rows].flatten(1).log()

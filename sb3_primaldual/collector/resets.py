@@ -35,7 +35,7 @@ class ResetWatch:
     def __init__(self, env: VecEnv) -> None:
         while isinstance(env, VecEnvWrapper) and isinstance(env.venv, VecEnv):
             env = env.venv
-        methods = [(env, "reset"), (env, "env_method")]
+        methods: list[tuple[Any, str]] = [(env, "reset"), (env, "env_method")]
         if isinstance(env, DummyVecEnv):
             methods += [(each.unwrapped, "reset") for each in env.envs]
         self.counters = [self._count(owner, name) for owner, name in methods]

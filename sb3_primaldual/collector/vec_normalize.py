@@ -27,6 +27,7 @@ class OuterScales:
     def __init__(self, env: VecEnv | None) -> None:
         self.wrapper: VecNormalize | None = None if env is None else unwrap_vec_normalize(env)
         self.shapes: dict[Any, tuple[int, ...]] = {}  # of each normalised part, by its key or None
+        self.latest: Any = None  # the last raw observations
         if env is None or self.wrapper is None or not self.wrapper.norm_obs:
             return
         outer: Any = env.observation_space

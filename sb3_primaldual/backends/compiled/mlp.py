@@ -161,7 +161,7 @@ def _tape_size(layers: np.ndarray, n_rows: int) -> int:
 
 
 @inner_kernel
-def _first_line(memory: np.ndarray) -> int:
+def _first_line(memory: np.ndarray) -> np.int64:
     return (np.int64(memory.ctypes.data) + 63) // 64 * 64
 
 
@@ -182,7 +182,7 @@ def forward(layers: np.ndarray, inputs: np.ndarray) -> tuple[np.ndarray, np.ndar
 
 @kernel
 def backward(layers: np.ndarray, inputs: np.ndarray, memory: np.ndarray, grad: np.ndarray) -> None:
-    """Write each parameter's gradient, given ``grad`` in the outputs of the ``forward`` that gave ``memory``. Overwrites ``grad``."""
+    """Write each parameter's gradient, given ``grad`` in the outputs of the ``forward`` that gave ``memory``. Spoils it."""
     n_rows, tape = len(inputs), _first_line(memory)
     starts = np.empty(len(layers), np.int64)
     widest = 0
