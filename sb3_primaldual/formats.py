@@ -8,6 +8,7 @@ import torch as th
 from sb3_primaldual.observations import observation_bytes
 from sb3_primaldual.pace import Pace
 from sb3_primaldual.scales import NO_LIMIT
+from sb3_primaldual.task_change import History
 
 FORMAT_VERSION = 3
 FORMAT_KEY = "primal_dual_format"  # an attribute of the model, so SB3 writes it to the zip's "data"
@@ -25,7 +26,7 @@ def _settings_from_1(data: Entries) -> Entries:
 
 def _settings_from_2(data: Entries) -> Entries:
     age = data["_n_collected"]
-    return data | {"_pace": Pace(age, rescaled_at=age, checked_at=age, has_value_unit=age > 0)}
+    return data | {"_pace": Pace(age, rescaled_at=age, history=History(age), has_value_unit=age > 0)}
 
 
 def _weights_from_2(state: Entries) -> Entries:

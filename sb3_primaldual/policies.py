@@ -25,6 +25,9 @@ from sb3_primaldual.scales import ActionUnits, Moments, Scales
 
 FIRST_BIAS = 0.6  # in deviations of what the first layer makes of standardised inputs
 FEW_INPUTS = 8
+# Noise on few actions starts wide, and while it is, clipping makes a bound look better than a best action near it. So their
+# deviation moves this many times faster, divided by their number. A gait is learnt more slowly that way.
+LOG_STD_PACE = 4
 SMALL_MLP = 1_000_000  # parameters
 
 
@@ -108,16 +111,38 @@ class ScaledPolicy(ActorCriticPolicy):
     def _log_deviation(self, half_ranges: float) -> Any:
         return math.log(half_ranges) + (self.action_units.radius.log() if self.action_units else 0.0)
 
-    def log_std_floor(self, min_std: float) -> th.Tensor | None:
-        """How low training may take ``log_std``, if this is a Gaussian policy. A deviation that is lower already stays so."""
-        if not min_std or type(self.action_dist) is not DiagGaussianDistribution:
-            return None
-        return self.log_std.detach().clamp(max=self._log_deviation(min_std))
+    def gaussian_log_std(self) -> th.Tensor | None:
+        """A copy of ``log_std``, if this is a Gaussian policy."""
+        return self.log_std.detach().clone() if type(self.action_dist) is DiagGaussianDistribution else None
+
+    def finish_log_std_step(self, old: th.Tensor, min_std: float) -> None:
+        """Lengthen the move from ``old``, and stop it at ``min_std``. A deviation that was lower already may stay so."""
+        floor = old.clamp(max=self._log_deviation(min_std))
+        self.log_std.data.copy_(old.lerp(self.log_std.data, max(1, LOG_STD_PACE // old.numel())).clamp_(min=floor))
 
     def widen_noise(self) -> None:
         """Raise the deviation of a Gaussian policy to the one that it began with."""
         if type(self.action_dist) is DiagGaussianDistribution and self.log_std.requires_grad:
             self.log_std.data.clamp_(min=self._log_deviation(math.exp(self.log_std_init)))
+
+    def forget_preferences(self) -> bool:
+        """Make a discrete π nearly uniform, though its likeliest actions stay so, and draw V anew. Return whether it could.
+
+        A π that is sure of the wrong actions, with a V that agrees, learns a changed task more slowly than a new one.
+        """
+        if isinstance(self.action_space, spaces.Box) or not anatomy.is_plain_linear(self.action_net):
+            return False
+        if not all(parameter.requires_grad for parameter in self.parameters()):  # the user has chosen what to keep
+            return False
+        for parameter in self.action_net.parameters():
+            parameter.data *= 2**-7  # exact, so no two actions swap places
+        critic = {*anatomy.split_parameters(self)[1]}
+        for layer in (*self.mlp_extractor.modules(), *self.value_net.modules()):
+            if anatomy.is_plain_linear(layer) and layer.weight in critic:
+                layer.reset_parameters()
+        for optimizer in self.optimizers.values():
+            optimizer.state.clear()
+        return True
 
 
 class _WithScales(ABCMeta):

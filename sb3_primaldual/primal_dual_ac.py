@@ -47,7 +47,7 @@ class PrimalDualAC(OnPolicyAlgorithm):
     :param linear_coef: The weight of the linear terms, (1−γ) E[V(s₀)] + E[δ], in the loss of V.
     :param penalty_coef: c, the weight of the penalty E[δ²].
     :param next_value_grad: The share of the penalty's gradient that passes through later states: 0 is semi-gradient TD,
-        1 the whole gradient.
+        1 the whole gradient. Unset, it falls from 0.4 to 0 over 16,000 steps, since it biases V where transitions are random.
     :param discount_occupancy: Weigh step t of an episode by γᵗ in the linear terms, which keeps V unbiased. If False all
         steps weigh the same, as in the paper.
     :param kl_coef: The weight of KL(π_old ‖ π), where π_old is the policy at the start of ``train()``.
@@ -60,7 +60,7 @@ class PrimalDualAC(OnPolicyAlgorithm):
     :param max_grad_norm: The gradients of V, of π and of what they share are each clipped to this norm.
     :param normalize_advantage: Standardise δ^λ in each minibatch for the step of π.
     :param normalize_observation: Standardise observations, other than images and discrete ones, inside the policy.
-    :param normalize_reward: Learn V in units of the running deviation of the return. ``predict_values`` is in reward
+    :param normalize_reward: Learn V in units of the deviation of the return. ``predict_values`` is in reward
         units either way.
     :param noise_decay_steps: To explore further, the noise on up to five continuous actions starts correlated in time, and
         on a single one wider too. The width fades by a factor of e in this many steps, and the correlation in 5/3 as
@@ -144,7 +144,7 @@ class PrimalDualAC(OnPolicyAlgorithm):
         *,
         advantage_lambda: float | None = None,
         barrier_coef: float = 0.03,
-        min_std: float = 0.1,
+        min_std: float = 0.05,
         **unknown: Any,
     ) -> None:
         refuse_unknown(unknown, inspect.signature(PrimalDualAC).parameters)
@@ -202,10 +202,7 @@ class PrimalDualAC(OnPolicyAlgorithm):
             return
         upkeep.before_updates(self)
         window, observe, rng, terms = self.rollout_buffer, self._collector.observations, self._rng, upkeep.terms(self)
-        backend, log_std_floor = (
-            self._backends.for_training(self.policy, self.verbose),
-            self.policy.log_std_floor(self.min_std),
-        )
+        backend, old_log_std = self._backends.for_training(self.policy, self.verbose), self.policy.gaussian_log_std()
         batches = window.sample_batches(self.gradient_steps, self.batch_size, self.sequence_length, terms, rng)
         first_states, episode_steps = window.latest_episodes(LOGGED_STARTS)
         occupancy = (bool(self.discount_occupancy), *lagrangian.occupancy_scale(episode_steps, window.span, terms.gamma))
@@ -237,8 +234,8 @@ class PrimalDualAC(OnPolicyAlgorithm):
             backend.backward(tape, {"pi": d_pi, "v": (d_values,)})
             backend.step(self.max_grad_norm)
             self._n_updates += 1
-        if log_std_floor is not None:
-            self.policy.log_std.data.clamp_(min=log_std_floor)
+        if self.min_std and old_log_std is not None:
+            self.policy.finish_log_std_step(old_log_std, self.min_std)
         upkeep.after_updates(self)
 
         first_values = backend.forward(("v",), observe(first_states), actions[:1], rng, training=False)[0]["v"]
@@ -416,7 +413,7 @@ class PrimalDualAC(OnPolicyAlgorithm):
         self._mid_step = False
         if resets:
             self._collector.note_reset()
-            self._pace.begin_call()
+            self._pace.history.begin_call(self._pace.age)
         return total_timesteps, self._init_callback(callback, progress_bar)
 
     # Saving and loading

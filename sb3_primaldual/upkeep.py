@@ -7,7 +7,9 @@ import torch as th
 
 from sb3_primaldual import lagrangian, optimizers, rescaling, settings
 from sb3_primaldual.buffers import Terms
-from sb3_primaldual.pace import BLOCK, RECENT_BLOCKS, block_rows
+from sb3_primaldual.pace import Pace
+from sb3_primaldual.randomness import torch_draws_from
+from sb3_primaldual.task_change import BLOCK, History, block_rows
 
 
 def checksums(policy: Any) -> dict[str, float]:
@@ -36,8 +38,8 @@ def before_updates(model: Any) -> None:
         name: settings.checked_rate(name, float(rate(progress)) if callable(rate) else rate) for name, rate in given.items()
     }
 
-    if any(rates.values()) and (rows := _rows_of_another_task(model)):
-        _restart(model, rows)
+    if any(rates.values()) and (rows := _judge_block(model)) and (n_blocks := pace.history.changed_blocks()):
+        _restart(model, n_blocks * rows, all(rates.values()) and pace.history.endings_changed(n_blocks))
         pace = model._pace
     usual_size = window.buffer_size if vars(model)["window_size"] else max(model.n_steps, pace.span // window.n_envs)
     window.span = min(window.buffer_size, usual_size)
@@ -75,27 +77,36 @@ def _rescale(model: Any, own: set[str]) -> None:
             pace.has_value_unit |= rescaling.rescale_values(policy, window, float(model.gamma), "v" in own, free)
 
 
-def _rows_of_another_task(model: Any) -> int:
-    pace, window, written = model._pace, model.rollout_buffer, terms(model)
-    if pace.age - pace.checked_at < BLOCK:
+def _judge_block(model: Any) -> int:
+    """Add the latest block to the history if it is complete, and return its number of rows. Otherwise return 0."""
+    pace, window = model._pace, model.rollout_buffer
+    if (new_steps := pace.age - pace.history.checked_at) < BLOCK:
         return 0
-    rows = block_rows(window.n_envs, window.longest_episode())
-    if min((pace.age - pace.checked_at) // window.n_envs, window.size()) < rows:
+    rows, written = block_rows(window.n_envs, window.longest_episode()), terms(model)
+    if min(new_steps // window.n_envs, window.size()) < rows:
         return 0
     ((steps, actions, slots),) = window.sample_batches(1, None, rows, written, model._rng, rows)
     backend = model._backends.for_acting(model.policy)
     outputs, _ = backend.forward(("v",), model._collector.observations(slots), actions, model._rng, training=False)
     delta, _ = lagrangian.residuals(steps, outputs["v"], np.zeros(len(steps)))
     rewards, _, terminated = window.recent_rewards(rows)
-    level = rewards.mean() / max(1 - written.gamma * (1 - terminated.mean()), 1 / rewards.size)
-    return rows * pace.changed_blocks(written.value_unit * float(abs(delta).mean()), float(level))
+    horizon = 1 / max(1 - written.gamma * (1 - float(terminated.mean())), 1 / rewards.size)
+    pace.history.add(pace.age, written.value_unit * float(abs(delta).mean()), horizon, float(rewards.mean()))
+    return rows
 
 
-def _restart(model: Any, rows: int) -> None:
-    """Keep only the latest ``rows`` of the window, and take up the rates and the exploration of a new model."""
+def _restart(model: Any, rows: int, failing: bool) -> None:
+    """Keep only the latest ``rows`` of the window, and take up the rates and the exploration of a new model.
+
+    :param failing: π itself no longer does what it did. What it plays deterministically is kept even so.
+    """
     window, policy = model.rollout_buffer, model.policy
     window.arrange(window.buffer_size, window.n_envs, window.float_keys, window.contents(max(model.n_steps, rows)))
-    model._pace = model._pace.restarted(window.size() * window.n_envs)
-    policy.widen_noise()
+    age = window.size() * window.n_envs
+    model._pace = Pace(age, history=History(age))
+    with model._backends.lock, torch_draws_from(model._rng, policy.device):
+        policy.widen_noise()
+        if failing and policy.forget_preferences():
+            model._pace.own_weights = {"v": checksums(policy)["v"]}
     if model.verbose >= 1:
         print("The task seems to have changed, so the rates and the window start again")

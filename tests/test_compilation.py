@@ -4,12 +4,15 @@ import _thread
 import importlib
 import runpy
 import shutil
+import subprocess
+import sys
 import threading
 from pathlib import Path
 
 import numba
 import numpy as np
 import pytest
+from experiment_helpers import child_environment
 from torch import nn
 from toy_envs import tiny_model
 
@@ -31,6 +34,44 @@ def test_a_kernel_is_cached_where_it_can_be_and_runs_anyway(tmp_path, monkeypatc
     assert importlib.import_module(f"doubles_{writable}").double(21) == 42
     assert [tmp_path / "home" in index.parents for index in tmp_path.rglob("*.nbi")] == [True] * writable
     assert numba.config.CACHE_DIR == ""
+
+
+@pytest.mark.parametrize("suffix", ["nbi", "nbc"])
+def test_a_cache_file_that_a_kill_left_empty_is_replaced(tmp_path, monkeypatch, suffix):
+    def double(x):
+        return 2 * x
+
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+    jit.kernel(double)(1)
+    (file,) = tmp_path.rglob(f"*.{suffix}")
+    file.write_bytes(b"")
+    assert jit.kernel(double)(21) == 42 and file.stat().st_size > 0
+
+
+TWO_PATHS = """
+import copy
+from toy_envs import *
+from sb3_primaldual.backends.compiled.simd import LANES
+
+model = tiny_model(policy_kwargs={"net_arch": [70, 11]}).learn(16)
+twin, before = on_path(copy.deepcopy(model), "general"), weights(model)
+for each in (model, twin):
+    each.set_random_seed(0)
+    each.train()
+assert (weights(model) - weights(twin)).norm() < 1e-2 * (weights(twin) - before).norm()
+print(path_of(model), LANES)
+"""
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [({"NUMBA_DISABLE_JIT": "1"}, "general"), ({"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}, "compiled 16")],
+)
+def test_without_the_compiler_and_at_the_narrow_vector_width(variables, expected):
+    done = subprocess.run(
+        [sys.executable, "-c", TWO_PATHS], env=child_environment(**variables), capture_output=True, text=True
+    )
+    assert done.stdout.startswith(expected), done.stderr
 
 
 def test_an_upgrade_of_inlined_code_starts_a_new_cache(tmp_path):

@@ -6,7 +6,7 @@ import math
 import numpy as np
 import pytest
 import torch as th
-from toy_envs import ACTION_SPACES, Noise, noise_envs, on_path
+from toy_envs import ACTION_SPACES, Extractor, Noise, noise_envs, on_path
 
 from sb3_primaldual import PrimalDualAC, lagrangian, presets
 from sb3_primaldual.tabular import MDP, solve_exact
@@ -57,7 +57,8 @@ def written_out_loss(model, policy, old_policy, logs):
 
     if model.discount_occupancy:
         tail = column(logs, "truncated") * discount * next_v
-        length = time.numel() / int(ended[:, :-1].sum() + len(ended))  # of an episode in the window
+        starts = [np.flatnonzero(row == 0)[-5:] for row in time]  # of the latest 16 episodes, shared among 3 envs
+        length = sum(shape[1] - each[0] for each in starts) / sum(map(len, starts))
         mean_weight = sum(gamma**t for t in range(1000)) * (1 - gamma**length) / length
         linear = ((time == 0) * v + gamma**time * w * (delta - tail)).mean() / mean_weight
     else:
@@ -78,8 +79,16 @@ def written_out_loss(model, policy, old_policy, logs):
 
 
 @pytest.mark.parametrize("discount_occupancy", [True, False])
-@pytest.mark.parametrize("space", ACTION_SPACES)
-def test_gradients_equal_those_of_the_written_out_loss(path, space, discount_occupancy):
+@pytest.mark.parametrize(
+    ("path", "space", "options"),
+    [
+        *(("compiled", space, {}) for space in ("Discrete", "Box", "MultiDiscrete")),
+        *(("general", space, {}) for space in ACTION_SPACES),
+        ("general", "Box", {"use_sde": True}),
+        ("general", "Discrete", {"policy_kwargs": {"features_extractor_class": Extractor}}),  # which π and V share
+    ],
+)
+def test_gradients_equal_those_of_the_written_out_loss(path, space, options, discount_occupancy):
     env, inner = noise_envs(3, action_space=ACTION_SPACES[space])
     settings = {"linear_coef": 0.7, "penalty_coef": 1.3, "next_value_grad": 0.4, "kl_coef": 2.0, "ent_coef": 0.1, "gamma": 0.9}
     shape = {"n_steps": 6, "batch_size": None, "sequence_length": 100, "gradient_steps": 2, "max_grad_norm": math.inf}
@@ -90,8 +99,8 @@ def test_gradients_equal_those_of_the_written_out_loss(path, space, discount_occ
         seed=1,
         discount_occupancy=discount_occupancy,
         normalize_advantage=discount_occupancy,
-        **settings,
-        **shape,
+        min_std=0,
+        **settings | shape | options,
     )
     on_path(model, path).learn(54)  # so that the window holds the actions of older policies
     logs = [each.log for each in inner]
@@ -171,3 +180,19 @@ def test_the_lagrangian_has_the_value_of_the_lp_at_its_solution(seed):
     assert (initial_value, residual) == pytest.approx((optimum, 0), abs=1e-5)
     np.testing.assert_allclose(gradient, 0, atol=1e-7)  # μ satisfies the dual's constraints
     assert sum(lagrangian_at(rng.normal(size=n_states))[:2]) == pytest.approx(optimum, abs=1e-5)
+
+
+@pytest.mark.parametrize("length", [10, 200, 5000])
+def test_the_linear_terms_do_not_weaken_as_episodes_lengthen(length):
+    """With δ = 1 at every step, E_μ[δ] is 1."""
+    steps = np.zeros(length, lagrangian.STEP)
+    steps["time"], ones = range(length), np.ones((length, 1))
+    occupancy = lagrangian.occupancy_scale(length, length, 0.99)
+    assert lagrangian.linear_terms(steps, ones.astype("f"), ones, ones[:, 0], 0.99, True, *occupancy)[1] == pytest.approx(1)
+
+
+def test_the_dual_gain_is_what_the_policy_gains_on_the_windows_actions():
+    """Two actions, each taken half the time, have advantages of 3 and 1. π now takes the first 3 times in 4."""
+    steps = np.zeros(2, lagrangian.STEP)
+    steps["behaviour_log_prob"], log_prob = np.log(0.5), np.log([0.75, 0.25])
+    assert lagrangian.dual_term(steps, log_prob, log_prob, np.array([[3.0], [1.0]]), True)[0] == pytest.approx(2.5 - 2)

@@ -42,7 +42,7 @@ def test_many_threads_may_predict(path):
     expected = [model.predict(batch, deterministic=True)[0] for batch in batches]
     with ThreadPoolExecutor(8) as pool:
         found = list(pool.map(lambda batch: model.predict(batch, deterministic=True)[0], batches))
-    assert all(map(np.array_equal, found, expected))
+    assert all(map(np.array_equal, found, expected, strict=True))
 
 
 @pytest.mark.parametrize("options", [{}, {"use_sde": True}], ids=["Gaussian", "gSDE"])

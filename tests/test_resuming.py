@@ -108,6 +108,18 @@ def test_a_changed_task_is_learnt_at_the_rates_of_a_new_model(cartpole_expert, c
     assert np.mean(env.episode_returns[-5:]) > 400
 
 
+def test_other_units_of_reward_do_not_cost_the_policy(cartpole_expert):
+    env = changed_cartpole()
+    reloaded(cartpole_expert, gym.wrappers.TransformReward(env, lambda r: r / 100), with_window=False).learn(3000)
+    assert np.mean(env.episode_returns) > 400
+
+
+def test_forgetting_keeps_the_deterministic_actions(cartpole_expert):
+    model, observations = reloaded(cartpole_expert, None, with_window=False), np.random.default_rng(0).normal(size=(99, 4))
+    assert model.policy.forget_preferences()
+    np.testing.assert_array_equal(*(each.predict(observations, deterministic=True)[0] for each in (model, cartpole_expert)))
+
+
 @pytest.mark.parametrize("n_envs", [1, 64])
 def test_the_same_task_restarts_nothing(n_envs):
     """Many envs pass through the same part of an episode together."""

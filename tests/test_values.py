@@ -13,8 +13,8 @@ from sb3_primaldual.tabular import MDP
 class Finite(gym.Env):
     """Plays ``mdp`` from state 0. A state is shown by its row of ``features``."""
 
-    def __init__(self, mdp, time_limit=np.inf, features=None):
-        self.mdp, self.time_limit = mdp, time_limit
+    def __init__(self, mdp, time_limit=np.inf, features=None, noise=0.0):
+        self.mdp, self.time_limit, self.noise = mdp, time_limit, noise
         self.features = np.float32(np.eye(mdp.n_states) if features is None else features)
         self.cumulative = mdp.transitions.toarray().cumsum(axis=1)
         self.observation_space = gym.spaces.Box(-np.inf, np.inf, self.features.shape[1:])
@@ -29,6 +29,7 @@ class Finite(gym.Env):
     def step(self, action):
         self.visits.append(self.state)
         reward, self.time = self.mdp.rewards[self.state, action], self.time + 1
+        reward += self.noise and self.np_random.normal(0, self.noise)
         self.state = self.cumulative[self.state * self.mdp.n_actions + action].searchsorted(self.np_random.random(), "right")
         ended = self.state == self.mdp.n_states
         return self.features[0 if ended else self.state], reward, ended, self.time >= self.time_limit, {}
@@ -46,7 +47,24 @@ def chain(length):
     return [[[s + 1]] * 2 for s in range(length - 1)] + [[[], []]]
 
 
+def random_chain(seed, ending, time_limit):
+    """Six states in which the action does nothing, with noise on the rewards as large as their spread."""
+    rng = np.random.default_rng(seed)
+    endings = np.tile(rng.uniform(0, 2 * ending, (6, 1)), 2)
+    transitions = rng.dirichlet(np.full(6, 0.5), (6, 1)) * (1 - endings[..., None])
+    return Finite(MDP(transitions, np.tile(rng.uniform(0, 100, (6, 1)), 2), 0.99, terminations=endings), time_limit, noise=30)
+
+
+def fork():
+    """Chance sends an episode down a poor branch or a rich one, for good. A gradient through V(s′) draws them together."""
+    return Finite(table([[[1, 2]] * 2, [[1]] * 2, [[2]] * 2], [[0], [10], [30]]), time_limit=10, noise=5)
+
+
 TASKS = {
+    "a random chain that ends": lambda: random_chain(0, 0.05, np.inf),
+    "a random chain with a time limit": lambda: random_chain(1, 0, 50),
+    "a random chain with both": lambda: random_chain(2, 0.1, 15),
+    "a fork": fork,
     "terminates": lambda: Finite(table(chain(5), [[30], [-10], [0], [20], [50]])),
     "time limit only": lambda: Finite(table([[[(s + 1) % 3]] * 2 for s in range(3)], [[1], [2], [0]]), time_limit=20),
     "500-step chain": lambda: Finite(table(chain(500), 1), features=np.arange(500)[:, None]),
@@ -62,7 +80,7 @@ TASKS = {
 def value_error(task, seed):
     """The largest error over the states of the last 5,000 steps, as a share of the largest value."""
     env = TASKS[task]()
-    model = PrimalDualAC("MlpPolicy", env, seed=seed).learn(100_000 if "chain" in task else 30_000)
+    model = PrimalDualAC("MlpPolicy", env, seed=seed).learn(100_000 if "500" in task else 30_000)
     with th.no_grad():
         exact = env.mdp.evaluate(model.policy.get_distribution(th.as_tensor(env.features)).distribution.probs.numpy())
     visited = np.unique(env.visits[-5000:])
@@ -72,3 +90,11 @@ def value_error(task, seed):
 @pytest.mark.parametrize("task", TASKS)
 def test_values_are_true(task):
     assert value_error(task, seed=0) < 0.05
+
+
+def test_the_logged_initial_value_is_the_first_term_of_the_lagrangian():
+    env = TASKS["terminates"]()
+    model = PrimalDualAC("MlpPolicy", env, seed=0).learn(3000)
+    logged = model.logger.name_to_value["train/initial_value"]
+    assert logged == pytest.approx(0.01 * values(model, env.features)[0], rel=1e-4)
+    assert logged == pytest.approx(0.01 * np.polyval([50, 20, 0, -10, 30], 0.99), rel=0.05)

@@ -24,7 +24,7 @@ def zoo(command, cwd, flags):
 def trained(tmp_path_factory):
     """A working folder after one run on the Zoo's default task, with checkpoints and evaluation."""
     folder = tmp_path_factory.mktemp("zoo")
-    flags = "-n 640 --save-freq 320 --eval-freq 320 --eval-episodes 2"
+    flags = "-n 640 --save-freq 320 --eval-freq 320 --eval-episodes 2 --save-replay-buffer"
     python(*TRAIN, *flags.split(), "-params", "value_learning_rate:'lin_2e-3'", "kl_coef:2", cwd=folder)
     return folder
 
@@ -35,10 +35,22 @@ def test_train_and_continue(trained, tmp_path):
     model = PrimalDualAC.load(run / "CartPole-v1.zip")
     assert (model.kl_coef, model.value_learning_rate(0.5)) == (2, 1e-3)
 
-    python(*TRAIN, "-n", 64, "--trained-agent", run / "CartPole-v1.zip", "-params", "ent_coef:0.25", cwd=tmp_path)
+    python(
+        *TRAIN,
+        "-n",
+        64,
+        "--trained-agent",
+        run / "CartPole-v1.zip",
+        "-params",
+        "ent_coef:0.25",
+        "--save-replay-buffer",
+        cwd=tmp_path,
+    )
     continued = PrimalDualAC.load(tmp_path / "logs/primaldual/CartPole-v1_1/CartPole-v1.zip")
     assert (continued.kl_coef, continued.ent_coef) == (2, 0.25)
     assert continued._n_updates > model._n_updates
+    continued.load_replay_buffer(tmp_path / "logs/primaldual/CartPole-v1_1/replay_buffer.pkl")
+    assert continued.rollout_buffer.size() == 640 + 64
 
 
 def test_record_video(trained):
