@@ -4,6 +4,7 @@ import hashlib
 import pickle
 from collections.abc import Callable
 from contextlib import suppress
+from functools import wraps
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +51,22 @@ def kernel(function: Callable[..., Any]) -> Any:
 def inner_kernel(function: Callable[..., Any]) -> Any:
     """Compile a function that only kernels of the same file call. Having no Python entry point shortens the first run."""
     return numba.njit(function, fastmath=FAST_MATH, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+
+
+def plain_interrupts[**P, R](function: Callable[P, R]) -> Callable[P, R]:
+    """numba wraps a Ctrl-C that comes as a kernel returns. Scripts, and the Zoo, save the model on ``KeyboardInterrupt``."""
+
+    @wraps(function)
+    def unwrapping(*args: P.args, **kwargs: P.kwargs) -> R:
+        try:
+            return function(*args, **kwargs)
+        except SystemError as error:
+            cause: BaseException = error
+            while isinstance(cause, SystemError) and cause.__cause__:
+                cause = cause.__cause__
+            raise cause from None
+
+    return unwrapping
 
 
 def record(*fields: tuple[str, Any]) -> np.dtype:

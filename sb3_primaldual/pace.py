@@ -11,6 +11,8 @@ FIRST_WINDOW, WINDOW_SHARE = 5_000, 0.25
 YOUTH = 2_000
 # Scales are measured again once the age has grown by this factor, or by this many steps.
 RESCALE_GROWTH, RESCALE_GAP = 1.25, 2_048
+# The steps over which a trained π's rate rises. While all outcomes are the same, V's errors are all that it could learn.
+WARM_UP, WARM_UP_WITHOUT_SIGNAL, SIGNAL_STEPS = 8_000, 80_000, 1_024
 
 
 @dataclass
@@ -22,7 +24,7 @@ class Pace:
     history: History = field(default_factory=History)
     # By network, a checksum of its weights after our last update in its youth. One that someone else has trained has none.
     own_weights: dict[str, float] = field(default_factory=dict)
-    warming_up: bool = False  # π came trained, and V has to catch up
+    warmth: float = 1.0  # rises from 0 when π comes trained and V has to catch up
     has_value_unit: bool = False
 
     @property
@@ -36,14 +38,15 @@ class Pace:
     def decay(self, decay_steps: int | None) -> float:
         return 1 / math.sqrt(1 + self.age / decay_steps) if decay_steps else 1.0
 
-    def warm_up(self) -> float:
-        """The share of its rate that π gets."""
-        return min(1.0, self.age / FIRST_WINDOW) ** 2 if self.warming_up else 1.0
+    def warm_up(self, steps: int, signal: bool) -> float:
+        """Move on by ``steps``, and return the share of its rate that π gets."""
+        self.warmth = min(1.0, self.warmth + steps / (WARM_UP if signal else WARM_UP_WITHOUT_SIGNAL))
+        return self.warmth**2
 
     def disown_edited(self, checksums: dict[str, float]) -> None:
         for name in [name for name, known in self.own_weights.items() if not math.isclose(known, checksums[name])]:
             del self.own_weights[name]
-            self.warming_up |= name == "pi"
+            self.warmth = 0.0 if name == "pi" else self.warmth
 
     @property
     def rescale_due(self) -> bool:

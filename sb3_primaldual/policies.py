@@ -125,15 +125,15 @@ class ScaledPolicy(ActorCriticPolicy):
         if type(self.action_dist) is DiagGaussianDistribution and self.log_std.requires_grad:
             self.log_std.data.clamp_(min=self._log_deviation(math.exp(self.log_std_init)))
 
-    def forget_preferences(self) -> bool:
-        """Make a discrete π nearly uniform, though its likeliest actions stay so, and draw V anew. Return whether it could.
+    def forget_preferences(self) -> None:
+        """Make a discrete π nearly uniform, though its likeliest actions stay so, and draw V anew.
 
         A π that is sure of the wrong actions, with a V that agrees, learns a changed task more slowly than a new one.
         """
         if isinstance(self.action_space, spaces.Box) or not anatomy.is_plain_linear(self.action_net):
-            return False
+            return
         if not all(parameter.requires_grad for parameter in self.parameters()):  # the user has chosen what to keep
-            return False
+            return
         for parameter in self.action_net.parameters():
             parameter.data *= 2**-7  # exact, so no two actions swap places
         critic = {*anatomy.split_parameters(self)[1]}
@@ -142,7 +142,6 @@ class ScaledPolicy(ActorCriticPolicy):
                 layer.reset_parameters()
         for optimizer in self.optimizers.values():
             optimizer.state.clear()
-        return True
 
 
 class _WithScales(ABCMeta):

@@ -22,6 +22,7 @@ from sb3_primaldual import formats, lagrangian, optimizers, policies, saving, se
 from sb3_primaldual.backends import Backends
 from sb3_primaldual.buffers import WindowBuffer
 from sb3_primaldual.collector import Collector, OuterScales
+from sb3_primaldual.jit import plain_interrupts
 from sb3_primaldual.observations import VecTupleAsDict, observation_bytes
 from sb3_primaldual.pace import Pace
 from sb3_primaldual.policies import CnnPolicy, MlpPolicy, MultiInputPolicy, ScaledPolicy
@@ -247,6 +248,7 @@ class PrimalDualAC(OnPolicyAlgorithm):
             self.logger.record(f"train/{name}", value)
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
 
+    @plain_interrupts
     def learn(
         self,
         total_timesteps: int = 100_000,
@@ -270,6 +272,7 @@ class PrimalDualAC(OnPolicyAlgorithm):
         self._logged_at = self.num_timesteps
         super().dump_logs(iteration)
 
+    @plain_interrupts
     def predict(self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = False) -> Any:
         """As in SB3. Any number of threads may call it at once."""
         if isinstance(observation, tuple) and isinstance(self.policy, ScaledPolicy):
@@ -442,7 +445,7 @@ class PrimalDualAC(OnPolicyAlgorithm):
             if name in given and not optimizers.state_fits(optimizer, given[name])
         }
         if "policy.optimizer" in unfit:  # it may have held V too
-            unfit["policy.value_optimizer"] = own["policy.value_optimizer"]
+            given = {"policy.value_optimizer": own["policy.value_optimizer"]} | given
         super().set_parameters(given | unfit, exact_match, device)
 
     def save(self, path: Any, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:

@@ -6,8 +6,8 @@ import numpy as np
 import torch as th
 
 from sb3_primaldual import lagrangian, optimizers, rescaling, settings
-from sb3_primaldual.buffers import Terms
-from sb3_primaldual.pace import Pace
+from sb3_primaldual.buffers import Terms, WindowBuffer
+from sb3_primaldual.pace import SIGNAL_STEPS, Pace
 from sb3_primaldual.randomness import torch_draws_from
 from sb3_primaldual.task_change import BLOCK, History, block_rows
 
@@ -52,7 +52,8 @@ def before_updates(model: Any) -> None:
 
     for (name, rate), optimizer in zip(rates.items(), policy.optimizers.values(), strict=True):
         rate *= filled * (1.0 if callable(given[name]) else pace.decay(model.rate_decay_steps))
-        rate *= pace.warm_up() if optimizer is policy.optimizer and window.buffer_size > model.n_steps else 1.0
+        if optimizer is policy.optimizer and pace.warmth < 1 and window.buffer_size > model.n_steps:
+            rate *= pace.warm_up(model.n_steps * window.n_envs, _outcomes_differ(window))
         optimizers.set_rate(optimizer, rate)
         model.logger.record(f"train/{name}", rate)
 
@@ -61,6 +62,11 @@ def after_updates(model: Any) -> None:
     pace = model._pace
     if pace.young and pace.own_weights:
         pace.own_weights = {name: value for name, value in checksums(model.policy).items() if name in pace.own_weights}
+
+
+def _outcomes_differ(window: WindowBuffer) -> bool:
+    rewards, _, terminated = window.recent_rewards(max(1, SIGNAL_STEPS // window.n_envs))
+    return bool(terminated.any() or np.ptp(rewards))
 
 
 def _rescale(model: Any, own: set[str]) -> None:
@@ -103,10 +109,12 @@ def _restart(model: Any, rows: int, failing: bool) -> None:
     window, policy = model.rollout_buffer, model.policy
     window.arrange(window.buffer_size, window.n_envs, window.float_keys, window.contents(max(model.n_steps, rows)))
     age = window.size() * window.n_envs
-    model._pace = Pace(age, history=History(age))
     with model._backends.lock, torch_draws_from(model._rng, policy.device):
         policy.widen_noise()
-        if failing and policy.forget_preferences():
-            model._pace.own_weights = {"v": checksums(policy)["v"]}
+        if failing:
+            policy.forget_preferences()
+    # V belongs to the old task, so it has nothing to lose when its unit moves.
+    own_weights, warmth = {"v": checksums(policy)["v"]}, float(failing or _outcomes_differ(window))
+    model._pace = Pace(age, history=History(age), own_weights=own_weights, warmth=warmth)
     if model.verbose >= 1:
         print("The task seems to have changed, so the rates and the window start again")

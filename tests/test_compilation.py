@@ -92,9 +92,10 @@ def test_a_nan_weight_does_not_train_on_silently(path, side, activation):
 
 def test_ctrl_c_stops_an_endless_run_that_can_then_go_on(tmp_path):
     model = tiny_model().learn(8)
-    with pytest.raises(KeyboardInterrupt):
-        threading.Timer(0.1, _thread.interrupt_main).start()
-        model.learn(10**12)
+    for _ in range(40):  # so that some land in a kernel
+        with pytest.raises(KeyboardInterrupt):
+            threading.Timer(0.02, _thread.interrupt_main).start()
+            model.learn(10**12)
     model.save(tmp_path / "model")
     updates = model._n_updates
     assert model.learn(16, reset_num_timesteps=False)._n_updates > updates

@@ -167,7 +167,9 @@ def test_a_bad_number_is_refused_before_anything_changes(path, where, bad):
     assert weights(model.learn(16)).isfinite().all()
 
 
-@pytest.mark.parametrize("optimizer", [th.optim.Adam, th.optim.SGD])
+@pytest.mark.parametrize(
+    ("path", "optimizer"), [("compiled", th.optim.Adam), ("general", th.optim.Adam), ("general", th.optim.SGD)]
+)
 def test_divergence_stops_with_finite_weights(path, optimizer):
     settings = {"learning_rate": 1e6, "value_learning_rate": 1e6, "max_grad_norm": np.inf, "normalize_advantage": False}
     networks = {"layer_norm": False, "optimizer_class": optimizer, "net_arch": [16] * 4}

@@ -48,7 +48,7 @@ def test_many_threads_may_predict(path):
 @pytest.mark.parametrize("options", [{}, {"use_sde": True}], ids=["Gaussian", "gSDE"])
 def test_models_trained_in_turns_or_in_threads_give_what_each_gives_alone(path, options):
     def new(seed):
-        return tiny_model(Noise(action_space=BOX), path=None if options else path, seed=seed, **options)
+        return tiny_model(Noise(copy.deepcopy(VECTOR), BOX), path=None if options else path, seed=seed, **options)
 
     alone, in_turns = [weights(new(seed).learn(96)) for seed in (1, 2)], [new(1), new(2)]
     for model in in_turns * 12:

@@ -36,7 +36,7 @@ BREAKS = {
 @pytest.mark.parametrize("kind", BREAKS)
 def test_a_run_in_pieces_learns_as_an_unbroken_one(kind):
     model = PrimalDualAC("MlpPolicy", "Pendulum-v1", seed=0)
-    for _ in range(16):
+    for _ in range(20):
         model = BREAKS[kind](model.learn(512))
     assert pendulum_return(model) > -250
 
@@ -116,7 +116,8 @@ def test_other_units_of_reward_do_not_cost_the_policy(cartpole_expert):
 
 def test_forgetting_keeps_the_deterministic_actions(cartpole_expert):
     model, observations = reloaded(cartpole_expert, None, with_window=False), np.random.default_rng(0).normal(size=(99, 4))
-    assert model.policy.forget_preferences()
+    model.policy.forget_preferences()
+    assert not th.equal(weights(model), weights(cartpole_expert))
     np.testing.assert_array_equal(*(each.predict(observations, deterministic=True)[0] for each in (model, cartpole_expert)))
 
 

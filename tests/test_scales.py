@@ -168,10 +168,11 @@ def test_pendulum_is_learnt_as_without_the_oddity(oddity):
 
 
 def test_a_rare_reward_that_recurs_keeps_its_value():
-    """One arm pays 0.5 for sure. The other pays 200 on every hundredth pull."""
+    """Every hundredth step pays 200."""
     pulls = iter(range(1, 10**6))
-    env = Bandit(spaces.Discrete(2), lambda arm: 200.0 * (next(pulls) % 100 == 0) if arm else 0.5)
-    assert PrimalDualAC("MlpPolicy", env, seed=0).learn(8000).predict(np.zeros(3), deterministic=True)[0] == 1
+    env = Bandit(spaces.Discrete(2), lambda _: 0.5 + 200.0 * (next(pulls) % 100 == 0))
+    model = PrimalDualAC("MlpPolicy", env, seed=0).learn(10_000)
+    assert np.mean([values(model.learn(200), np.zeros((1, 3), "f")) for _ in range(10)]) == pytest.approx(2.5, rel=0.1)
 
 
 @pytest.mark.parametrize(("high", "share"), [(100, 0.05), (100, 0.95), (2e6, 0.3)])

@@ -89,7 +89,7 @@ def test_no_interruption_invents_a_transition(seed, tmp_path):
 def test_set_env_keeps_the_window_and_may_change_the_number_of_envs(before, after):
     (first, first_inner), (second, second_inner) = noise_envs(before), noise_envs(after)
     model = tiny_model(first).learn(288)
-    model.set_env(second, force_reset=False)
+    model.set_env(second, force_reset=before == after)
     model.learn(1, reset_num_timesteps=False)
     assert len(check_window(model, [each.log for each in first_inner + second_inner])) == 288 + 8 * after
 
