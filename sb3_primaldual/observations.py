@@ -29,7 +29,7 @@ def observation_bytes(space: spaces.Space) -> int:
 
 def batch_shape(observation: Any, space: Any) -> tuple[int, ...] | None:
     """Return () for one observation and (n,) for n. None is for anything but arrays or numbers of just the right shapes."""
-    if isinstance(observation, np.ndarray | np.generic | int):
+    if isinstance(observation, (np.ndarray, np.generic, int)):
         shape = getattr(observation, "shape", ())
         return () if shape == space.shape else shape[:1] if shape and shape[0] and shape[1:] == space.shape else None
     if isinstance(observation, dict) and isinstance(space, spaces.Dict) and observation.keys() == space.keys():

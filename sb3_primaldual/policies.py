@@ -108,22 +108,24 @@ class ScaledPolicy(ActorCriticPolicy):
     def _get_constructor_parameters(self) -> dict[str, Any]:
         return super()._get_constructor_parameters() | {"share_features_extractor": self.share_features_extractor}
 
-    def _log_deviation(self, half_ranges: float) -> Any:
-        return math.log(half_ranges) + (self.action_units.radius.log() if self.action_units else 0.0)
+    def _log_deviation(self, half_ranges: float) -> np.ndarray:
+        return np.log(half_ranges * (units.radius.numpy(force=True) if (units := self.action_units) else 1.0))
 
-    def gaussian_log_std(self) -> th.Tensor | None:
-        """A copy of ``log_std``, if this is a Gaussian policy."""
-        return self.log_std.detach().clone() if type(self.action_dist) is DiagGaussianDistribution else None
+    def gaussian_log_std(self) -> np.ndarray | None:
+        """A copy of ``log_std``, if this is a Gaussian policy. On so few numbers, NumPy is far quicker than torch."""
+        return self.log_std.numpy(force=True).copy() if type(self.action_dist) is DiagGaussianDistribution else None
 
-    def finish_log_std_step(self, old: th.Tensor, min_std: float) -> None:
+    def finish_log_std_step(self, old: np.ndarray, min_std: float) -> None:
         """Lengthen the move from ``old``, and stop it at ``min_std``. A deviation that was lower already may stay so."""
-        floor = old.clamp(max=self._log_deviation(min_std))
-        self.log_std.data.copy_(old.lerp(self.log_std.data, max(1, LOG_STD_PACE // old.numel())).clamp_(min=floor))
+        log_std, floor = self.log_std.data, np.minimum(old, self._log_deviation(min_std))
+        log_std.copy_(
+            th.from_numpy(np.maximum(floor, old + max(1, LOG_STD_PACE // old.size) * (log_std.numpy(force=True) - old)))
+        )
 
     def widen_noise(self) -> None:
         """Raise the deviation of a Gaussian policy to the one that it began with."""
-        if type(self.action_dist) is DiagGaussianDistribution and self.log_std.requires_grad:
-            self.log_std.data.clamp_(min=self._log_deviation(math.exp(self.log_std_init)))
+        if (old := self.gaussian_log_std()) is not None and self.log_std.requires_grad:
+            self.log_std.data.copy_(th.from_numpy(np.maximum(old, self._log_deviation(math.exp(self.log_std_init)))))
 
     def forget_preferences(self) -> None:
         """Make a discrete π nearly uniform, though its likeliest actions stay so, and draw V anew.

@@ -234,7 +234,7 @@ class PrimalDualAC(OnPolicyAlgorithm):
 
             backend.backward(tape, {"pi": d_pi, "v": (d_values,)})
             backend.step(self.max_grad_norm)
-            self._n_updates += 1
+        self._n_updates += len(batches)
         if self.min_std and old_log_std is not None:
             self.policy.finish_log_std_step(old_log_std, self.min_std)
         upkeep.after_updates(self)

@@ -39,6 +39,7 @@ class Collector:
         # SB3 stands in an empty ConvertCallback for no callback. Nobody then reads the locals, which cost a pass of V.
         observed = type(callback) is not ConvertCallback or callback.callback is not None
         shown = {"self": model, "env": env, "callback": callback, "rollout_buffer": window, "n_rollout_steps": n_rollout_steps}
+        state, n_envs = vars(model), env.num_envs  # writing there skips the model's check of each assignment
         callback.on_rollout_start()
         if model.env is not env:
             return True
@@ -63,9 +64,9 @@ class Collector:
                     "log_probs": th.from_numpy(log_probs).to(model.device),
                 }
 
-            model._mid_step = True
+            state["_mid_step"] = True
             new_obs, rewards, dones, infos = outer.step(env, clipped_actions)
-            model.num_timesteps += env.num_envs
+            state["num_timesteps"] += n_envs
             # Before the callback, which may use the env and so move on what VecNormalize remembers.
             finals, raw_obs = self._final_observations(dones, infos), outer.raw_observations(new_obs, dones)
             raw_rewards = outer.reward_restorer()
@@ -81,10 +82,10 @@ class Collector:
             if window.started:  # or the callback emptied it
                 window.add(actions, log_probs, raw_rewards(rewards), dones, raw_obs, finals)
             model._update_info_buffer(infos, dones)
-            pace.age += env.num_envs
+            pace.age += n_envs
             self.last_obs = new_obs
-            model._last_obs = None if model._last_obs is None else new_obs  # a callback's set_env() asks for a reset
-            model._last_episode_starts, model._mid_step = dones, False
+            state["_last_obs"] = None if model._last_obs is None else new_obs  # a callback's set_env() asks for a reset
+            state["_last_episode_starts"], state["_mid_step"] = dones, False
             if not observed and n_steps == n_rollout_steps - 1:
                 self.resets.mark()
             if not go_on:
@@ -93,7 +94,7 @@ class Collector:
         if observed:
             with backends.lock, th.no_grad():
                 values = policy.predict_values(obs_as_tensor(new_obs, model.device))
-            ends = {"n_steps": n_rollout_steps, "values": values, "idx": env.num_envs - 1, "done": dones[-1]}
+            ends = {"n_steps": n_rollout_steps, "values": values, "idx": n_envs - 1, "done": dones[-1]}
             callback.update_locals(ends | {"actions": actions.reshape(-1, 1) if actions.ndim == 1 else actions})
             callback.on_rollout_end()
         return True

@@ -110,7 +110,7 @@ class CompiledBackend:
         if deterministic:
             noise = np.empty(shape, np.float32)
         else:  # from torch's generator, as the policy itself draws
-            noise = (th.randn if self.continuous else th.rand)(shape, dtype=th.float32).numpy()
+            noise = (th.randn if self.continuous else th.rand)(*shape).numpy()
         try:
             actions = self._distribution(outputs).sample(noise, bool(deterministic))[1]
         except DivergenceError:  # more likely a NaN observation
