@@ -140,7 +140,7 @@ class ScaledPolicy(ActorCriticPolicy):
             parameter.data *= 2**-7  # exact, so no two actions swap places
         critic = {*anatomy.split_parameters(self)[1]}
         for layer in (*self.mlp_extractor.modules(), *self.value_net.modules()):
-            if anatomy.is_plain_linear(layer) and layer.weight in critic:
+            if type(layer) is nn.Linear and layer.weight in critic:
                 layer.reset_parameters()
         for optimizer in self.optimizers.values():
             optimizer.state.clear()

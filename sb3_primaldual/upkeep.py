@@ -9,7 +9,7 @@ from sb3_primaldual import lagrangian, optimizers, rescaling, settings
 from sb3_primaldual.buffers import Terms, WindowBuffer
 from sb3_primaldual.pace import SIGNAL_STEPS, Pace
 from sb3_primaldual.randomness import torch_draws_from
-from sb3_primaldual.task_change import BLOCK, History, block_rows
+from sb3_primaldual.task_change import History, block_rows
 
 
 def checksums(policy: Any) -> dict[str, float]:
@@ -86,10 +86,10 @@ def _rescale(model: Any, own: set[str]) -> None:
 def _judge_block(model: Any) -> int:
     """Add the latest block to the history if it is complete, and return its number of rows. Otherwise return 0."""
     pace, window = model._pace, model.rollout_buffer
-    if (new_steps := pace.age - pace.history.checked_at) < BLOCK:
+    if (new_rows := (pace.age - pace.history.checked_at) // window.n_envs) < block_rows(window.n_envs, 0):
         return 0
     rows, written = block_rows(window.n_envs, window.longest_episode()), terms(model)
-    if min(new_steps // window.n_envs, window.size()) < rows:
+    if min(new_rows, window.size()) < rows:
         return 0
     ((steps, actions, slots),) = window.sample_batches(1, None, rows, written, model._rng, rows)
     backend = model._backends.for_acting(model.policy)
