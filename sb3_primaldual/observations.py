@@ -1,5 +1,6 @@
 """Observations as named parts. A space that is not a Dict has one part, whose key is None."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -24,7 +25,7 @@ def map_parts(convert: Callable[[Any, Any], Any], observations: Any) -> Any:
 
 
 def observation_bytes(space: spaces.Space) -> int:
-    return sum(int(np.prod(part.shape)) * part.dtype.itemsize for part in parts(space).values())
+    return sum(math.prod(part.shape) * part.dtype.itemsize for part in parts(space).values())
 
 
 def batch_shape(observation: Any, space: Any) -> tuple[int, ...] | None:

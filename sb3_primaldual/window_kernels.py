@@ -109,6 +109,12 @@ def commit(
     n_added[0] += 1
 
 
+@inner_kernel
+def _wrapped(index: int, size: int) -> int:
+    """``index % size`` for an index under twice the size, without the cost of a division."""
+    return index - size if index >= size else index
+
+
 @kernel
 def gather(
     links: np.ndarray,
@@ -131,9 +137,9 @@ def gather(
     n = len(starts) * length
     steps, actions = np.empty(n, STEP), np.empty((n, ring[0].shape[2]), ring[0].dtype)
     rows, n_rows = np.empty(3 * n, np.int64), n
-    for t in range(n):
-        offset = t % length
-        row, env = (oldest + (starts[t // length, 0] + offset) % size) % len(links), starts[t // length, 1]
+    for sequence, offset in np.ndindex(len(starts), length):
+        t, env = sequence * length + offset, starts[sequence, 1]
+        row = _wrapped(oldest + _wrapped(starts[sequence, 0] + offset, size), len(links))
         link, step = links[row, env], steps[t]
         rows[t] = link.state
         for j in range(actions.shape[1]):
@@ -141,8 +147,8 @@ def gather(
         step.behaviour_log_prob, step.discount = ring[1][row, env], 0.0 if link.next == TERMINATED else gamma
         step.reward = (np.float64(ring[2][row, env]) + (step.discount - 1) * value_origin) / value_unit
         step.time, step.truncated, step.unseen = link.time, link.cut != WHOLE, link.cut == UNSEEN
-        follows = links[row + 1 if row + 1 < len(links) else 0, env].state == link.next
-        step.continues = follows and offset + 1 < length and (offset + 1) % longest_trace != 0
+        follows = links[_wrapped(row + 1, len(links)), env].state == link.next
+        step.continues = follows and offset + 1 < length and (offset + 1 < longest_trace or (offset + 1) % longest_trace != 0)
 
         step.next_row = t + 1 if step.continues else t
         if not step.continues and link.next != TERMINATED:

@@ -25,13 +25,14 @@ def correlation_schedule(n_actions: int) -> tuple[float, float]:
 
 @kernel
 def _advance(last: np.ndarray, fresh: np.ndarray, correlation: float, widening: float) -> tuple[np.ndarray, np.ndarray]:
-    """Move the process on in place. Return the noise, and by env half its square less half that of the process."""
+    """Move the process on in place. Return the noise, and by env its log density less that of a standard normal."""
     noise, excess = np.empty_like(last), np.zeros(len(last), np.float32)
     for i, j in np.ndindex(last.shape):
         last[i, j] = np.float32(correlation) * last[i, j] + fresh[i, j]
         noise[i, j] = np.float32(widening) * last[i, j]
         excess[i] += last[i, j] ** 2
     excess *= np.float32(0.5 * (widening**2 - 1))
+    excess -= np.float32(last.shape[1] * math.log(widening))
     return noise, excess
 
 
@@ -56,5 +57,4 @@ class FadingNoise:
             return None
         fresh = self.rng.normal(0, math.sqrt(1 - correlation**2), self.last.shape)
         widening = 1 + (self.first_widening - 1) * math.exp(-age)
-        noise, excess = _advance(self.last, fresh, correlation, widening)
-        return noise, excess - noise.shape[1] * math.log(widening)
+        return _advance(self.last, fresh, correlation, widening)

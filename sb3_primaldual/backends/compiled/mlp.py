@@ -7,7 +7,7 @@ builds them keeps that memory alive.
 import numpy as np
 from numba import carray
 
-from sb3_primaldual.backends.compiled.simd import LANES, floats_at, load, repeat, store, total
+from sb3_primaldual.backends.compiled.simd import LANES, TILE, floats_at, load, repeat, store, total, transpose_tile
 from sb3_primaldual.jit import inner_kernel, kernel
 
 IDENTITY, RELU, TANH = range(3)
@@ -54,9 +54,13 @@ def _multiply(left: np.ndarray, right: np.ndarray, out: np.ndarray) -> None:
 
 @inner_kernel
 def _transpose(matrix: np.ndarray, out: np.ndarray) -> None:
-    for block in range(0, len(matrix), 16):
-        for j in range(matrix.shape[1]):
-            for i in range(np.uintp(block), np.uintp(min(block + 16, len(matrix)))):
+    n_rows, n_columns = matrix.shape
+    for top in range(0, n_rows, TILE):
+        tiled = n_columns - n_columns % TILE if top + TILE <= n_rows else 0
+        for j in range(0, tiled, TILE):
+            transpose_tile(matrix, top, j, out)
+        for j in range(tiled, n_columns):
+            for i in range(top, min(top + TILE, n_rows)):
                 out[j, i] = matrix[i, j]
 
 

@@ -21,6 +21,7 @@ LANES = (
 FLOATS = ir.VectorType(ir.FloatType(), LANES)
 INT32 = ir.IntType(32)
 FLOAT_ALIGNMENT = 4
+TILE = 8  # the side of a square that is transposed in registers
 
 
 class VectorType(types.Type):
@@ -113,6 +114,28 @@ def total(_: Any, value: Any) -> Any:
         return _call(builder, name, ir.FloatType(), ir.FloatType()(-0.0), args[0], fastmath=("reassoc",))
 
     return types.float32(vector), generate
+
+
+@intrinsic
+def transpose_tile(_: Any, matrix: Any, row: Any, column: Any, out: Any) -> Any:
+    """Write the square of ``matrix`` from ``[row, column]`` to ``out`` from ``[column, row]``, transposed. It must fit."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        def rows_of(index: int, top: Any, left: Any) -> list[Any]:
+            kind = signature.args[index]
+            array = context.make_array(kind)(context, builder, args[index])
+            starts = ([builder.add(top, top.type(i)), left] for i in range(TILE))
+            pointers = (cgutils.get_item_pointer(context, builder, kind, array, start) for start in starts)
+            return [builder.bitcast(pointer, ir.VectorType(ir.FloatType(), TILE).as_pointer()) for pointer in pointers]
+
+        rows, half = [builder.load(pointer, align=FLOAT_ALIGNMENT) for pointer in rows_of(0, args[1], args[2])], TILE // 2
+        zips = [ir.VectorType(INT32, TILE)([start + i // 2 + i % 2 * TILE for i in range(TILE)]) for start in (0, half)]
+        for _ in range(half.bit_length()):  # each interleaving moves one bit of the row's number into the column's
+            rows = [builder.shuffle_vector(rows[i], rows[i + half], lanes) for i in range(half) for lanes in zips]
+        for value, pointer in zip(rows, rows_of(3, args[2], args[1]), strict=True):
+            builder.store(value, pointer, align=FLOAT_ALIGNMENT)
+
+    return types.void(matrix, types.intp, types.intp, out), generate
 
 
 @intrinsic
