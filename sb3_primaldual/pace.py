@@ -11,6 +11,8 @@ FIRST_WINDOW, WINDOW_SHARE = 5_000, 0.25
 YOUTH = 2_000
 # Scales are measured again once the age has grown by this factor, or by this many steps.
 RESCALE_GROWTH, RESCALE_GAP = 1.25, 2_048
+# The gradient through later states and a tight clip on V's help early learning, but bias V. They fade between these ages.
+FADE_START, FADE_END = 12_000, 16_000
 # The steps over which a trained π's rate rises. While all outcomes are the same, V's errors are all that it could learn.
 WARM_UP, WARM_UP_WITHOUT_SIGNAL, SIGNAL_STEPS = 8_000, 80_000, 1_024
 
@@ -34,6 +36,10 @@ class Pace:
     @property
     def span(self) -> int:
         return int(max(FIRST_WINDOW, WINDOW_SHARE * self.age))
+
+    @property
+    def early_share(self) -> float:
+        return min(1.0, max(0.0, (FADE_END - self.age) / (FADE_END - FADE_START)))
 
     def decay(self, decay_steps: int | None) -> float:
         return 1 / math.sqrt(1 + self.age / decay_steps) if decay_steps else 1.0

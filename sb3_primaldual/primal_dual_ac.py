@@ -48,7 +48,7 @@ class PrimalDualAC(OnPolicyAlgorithm):
     :param linear_coef: The weight of the linear terms, (1−γ) E[V(s₀)] + E[δ], in the loss of V.
     :param penalty_coef: c, the weight of the penalty E[δ²].
     :param next_value_grad: The share of the penalty's gradient that passes through later states: 0 is semi-gradient TD,
-        1 the whole gradient. Unset, it falls from 0.4 to 0 over 16,000 steps, since it biases V where transitions are random.
+        1 the whole gradient. Unset, 0.4 for 12,000 steps and 0 from 16,000, since it biases V where transitions are random.
     :param discount_occupancy: Weigh step t of an episode by γᵗ in the linear terms, which keeps V unbiased. If False all
         steps weigh the same, as in the paper.
     :param kl_coef: The weight of KL(π_old ‖ π), where π_old is the policy at the start of ``train()``.
@@ -58,7 +58,8 @@ class PrimalDualAC(OnPolicyAlgorithm):
     :param batch_size: Steps in a minibatch, rounded down to whole sequences. None is the whole window.
     :param sequence_length: Consecutive steps in each sequence of a minibatch: the furthest that δ^λ looks ahead.
     :param ent_coef: The weight of π's entropy. Unset, 0.02 for continuous actions, and otherwise 0.
-    :param max_grad_norm: The gradients of V, of π and of what they share are each clipped to this norm.
+    :param max_grad_norm: The gradients of V, of π and of what they share are each clipped to this norm. Unset, 1,
+        but V's limit rises to 10 as ``next_value_grad`` fades, since clipping biases V where returns are skewed.
     :param normalize_advantage: Standardise δ^λ in each minibatch for the step of π.
     :param normalize_observation: Standardise observations, other than images and discrete ones, inside the policy.
     :param normalize_reward: Learn V in units of the deviation of the return. ``predict_values`` is in reward
@@ -92,8 +93,9 @@ class PrimalDualAC(OnPolicyAlgorithm):
     gradient_steps: Any = Derived(lambda model: math.ceil(model.n_steps * model.n_envs / 4))
     window_size: Any = Derived(lambda model: max(1, min(65_536, 2**30 // observation_bytes(model.observation_space))))
     advantage_lambda: Any = Derived(lambda model: model.gae_lambda**7)
-    next_value_grad: Any = Derived(lambda model: 0.4 * max(0.0, 1 - model._pace.age / 16_000))
+    next_value_grad: Any = Derived(lambda model: 0.4 * model._pace.early_share)
     ent_coef: Any = Derived(lambda model: 0.02 if isinstance(model.action_space, spaces.Box) else 0.0)
+    max_grad_norm: Any = Derived(lambda model: 1.0)
     lr_schedule: Any = ScheduleOf("learning_rate")
     value_lr_schedule: Any = ScheduleOf("value_learning_rate")
     policy: ScaledPolicy
@@ -126,7 +128,7 @@ class PrimalDualAC(OnPolicyAlgorithm):
         batch_size: int | None = 128,
         sequence_length: int = 16,
         ent_coef: float | None = None,
-        max_grad_norm: float = 1.0,
+        max_grad_norm: float | None = None,
         normalize_advantage: bool = True,
         normalize_observation: bool = True,
         normalize_reward: bool = True,
@@ -162,7 +164,7 @@ class PrimalDualAC(OnPolicyAlgorithm):
             gae_lambda=gae_lambda,
             ent_coef=ent_coef,  # type: ignore[arg-type]
             vf_coef=1.0,
-            max_grad_norm=max_grad_norm,
+            max_grad_norm=max_grad_norm,  # type: ignore[arg-type]
             use_sde=use_sde,
             sde_sample_freq=sde_sample_freq,
             rollout_buffer_class=rollout_buffer_class,
@@ -208,7 +210,7 @@ class PrimalDualAC(OnPolicyAlgorithm):
         first_states, episode_steps = window.latest_episodes(LOGGED_STARTS)
         occupancy = (bool(self.discount_occupancy), *lagrangian.occupancy_scale(episode_steps, window.span, terms.gamma))
         gae_lambda, advantage_lambda, n = float(self.gae_lambda), float(self.advantage_lambda), len(batches[0].steps)
-        next_value_grad = float(self.next_value_grad)
+        next_value_grad, max_norms = float(self.next_value_grad), upkeep.max_gradient_norms(self)
         d_regularisers = (self.kl_coef / n, -self.ent_coef / n, self.barrier_coef / n)
         # π_old on each minibatch, taken before π moves. On the first, it is π itself.
         olds = [
@@ -233,7 +235,7 @@ class PrimalDualAC(OnPolicyAlgorithm):
             d_pi = pi.derivative(old or pi, actions, -d_gain, *d_regularisers)
 
             backend.backward(tape, {"pi": d_pi, "v": (d_values,)})
-            backend.step(self.max_grad_norm)
+            backend.step(max_norms)
         self._n_updates += len(batches)
         if self.min_std and old_log_std is not None:
             self.policy.finish_log_std_step(old_log_std, self.min_std)

@@ -11,6 +11,8 @@ from sb3_primaldual.pace import SIGNAL_STEPS, Pace
 from sb3_primaldual.randomness import torch_draws_from
 from sb3_primaldual.task_change import History, block_rows
 
+LATE_VALUE_CLIP = 10.0
+
 
 def checksums(policy: Any) -> dict[str, float]:
     """Any training changes these."""
@@ -24,6 +26,12 @@ def checksums(policy: Any) -> dict[str, float]:
 def terms(model: Any) -> Terms:
     scales = model.policy.scales
     return Terms(float(model.gamma), float(scales.value_unit), float(scales.value_origin), not model.discount_occupancy)
+
+
+def max_gradient_norms(model: Any) -> dict[str, float]:
+    """A gradient that is nearly always clipped draws V to the median of a minibatch's returns, and not to their mean."""
+    limit, late = model.max_grad_norm, 0.0 if vars(model)["max_grad_norm"] else 1 - model._pace.early_share
+    return {"pi": limit, "v": limit * (1 + (LATE_VALUE_CLIP - 1) * late)}
 
 
 def before_updates(model: Any) -> None:

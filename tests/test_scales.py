@@ -167,12 +167,13 @@ def test_pendulum_is_learnt_as_without_the_oddity(oddity):
     assert pendulum_return(PrimalDualAC("MlpPolicy", ODD_PENDULUMS[oddity](), seed=0).learn(8000)) > -250
 
 
-def test_a_rare_reward_that_recurs_keeps_its_value():
-    """Every hundredth step pays 200."""
+@pytest.mark.parametrize(("period", "steps"), [(100, 10_000), (1000, 20_000)])
+def test_a_rare_reward_that_recurs_keeps_its_value(period, steps):
+    """Most minibatches hold none of the rarer one, so a tight clip on V's gradient would hide it."""
     pulls = iter(range(1, 10**6))
-    env = Bandit(spaces.Discrete(2), lambda _: 0.5 + 200.0 * (next(pulls) % 100 == 0))
-    model = PrimalDualAC("MlpPolicy", env, seed=0).learn(10_000)
-    assert np.mean([values(model.learn(200), np.zeros((1, 3), "f")) for _ in range(10)]) == pytest.approx(2.5, rel=0.1)
+    env = Bandit(spaces.Discrete(2), lambda _: 0.5 + 2.0 * period * (next(pulls) % period == 0))
+    model = PrimalDualAC("MlpPolicy", env, seed=0).learn(steps)
+    assert np.mean([values(model.learn(200), np.zeros((1, 3), "f")) for _ in range(25)]) == pytest.approx(2.5, rel=0.1)
 
 
 @pytest.mark.parametrize(("high", "share"), [(100, 0.05), (100, 0.95), (2e6, 0.3)])

@@ -120,9 +120,10 @@ class AutogradBackend:
         if pairs := [(output, th.as_tensor(array).to(output)) for output, array in pairs if output.requires_grad]:
             th.autograd.backward(*zip(*pairs, strict=True))
 
-    def step(self, max_grad_norm: float) -> None:
-        sides = [grads for side in self.sides if (grads := [each.grad for each in side if each.grad is not None])]
-        factors = clip_factors([float(th.nn.utils.get_total_norm(grads)) for grads in sides], max_grad_norm)
+    def step(self, max_norms: dict[str, float]) -> None:
+        sides = [[each.grad for each in side if each.grad is not None] for side in self.sides]
+        norms = [float(th.nn.utils.get_total_norm(grads)) for grads in sides]
+        factors = clip_factors(norms, [max_norms[name] for name in ("pi", "v", "pi")])
         for grads, factor in zip(sides, factors, strict=True):
             for grad in grads if factor < 1 else ():
                 grad.mul_(factor)

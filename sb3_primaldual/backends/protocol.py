@@ -35,12 +35,12 @@ class Backend(Protocol):
     def backward(self, tape: Any, derivatives: dict[str, Any]) -> None:
         """Set the gradient of each parameter, given the loss's derivatives in the outputs."""
 
-    def step(self, max_grad_norm: float) -> None:
-        """Clip the gradients and step each of the policy's optimisers."""
+    def step(self, max_norms: dict[str, float]) -> None:
+        """Clip each network's gradient, with π's limit for what they share, and step each of the policy's optimisers."""
 
 
-def clip_factors(norms: list[float], max_grad_norm: float) -> list[float]:
+def clip_factors(norms: list[float], limits: list[float]) -> list[float]:
     """Each network's gradient is clipped alone, or a large one of V would shrink the step of π."""
     if not sum(norms) < math.inf:
         raise DivergenceError("the gradient")
-    return [min(1.0, max_grad_norm / (norm + 1e-6)) for norm in norms]
+    return [min(1.0, limit / (norm + 1e-6)) for norm, limit in zip(norms, limits, strict=True)]

@@ -147,8 +147,8 @@ class CompiledBackend:
                 d_outputs, self.d_log_std[:] = d_outputs * self.radius, others[0]
             mlp.backward(self.networks[name].layers, *tape.pop(name), d_outputs.astype(np.float32))
 
-    def step(self, max_grad_norm: float) -> None:
-        networks = self.networks.values()
-        factors = clip_factors([adam.gradient_norm(network.adam_records) for network in networks], max_grad_norm)
+    def step(self, max_norms: dict[str, float]) -> None:
+        networks, limits = self.networks.values(), [max_norms[name] for name in self.networks]
+        factors = clip_factors([adam.gradient_norm(network.adam_records) for network in networks], limits)
         for network, factor in zip(networks, factors, strict=True):
             network.step(factor)
