@@ -13,6 +13,8 @@ YOUTH = 2_000
 RESCALE_GROWTH, RESCALE_GAP = 1.25, 2_048
 # The gradient through later states and a tight clip on V's help early learning, but bias V. They fade between these ages.
 FADE_START, FADE_END = 12_000, 16_000
+# Where V explains under this share of the variance of its targets, finding their mean takes more steps and a lower rate.
+CLEAR_SIGNAL, LEAST_CLARITY, CLARITY_STEPS = 0.5, 0.2, 2_000
 # The steps over which a trained π's rate rises. While all outcomes are the same, V's errors are all that it could learn.
 WARM_UP, WARM_UP_WITHOUT_SIGNAL, SIGNAL_STEPS = 8_000, 80_000, 1_024
 
@@ -28,18 +30,28 @@ class Pace:
     own_weights: dict[str, float] = field(default_factory=dict)
     warmth: float = 1.0  # rises from 0 when π comes trained and V has to catch up
     has_value_unit: bool = False
+    explained_variance: float = 1.0  # a running mean
 
     @property
     def young(self) -> bool:
         return self.age <= YOUTH
 
-    @property
-    def span(self) -> int:
-        return int(max(FIRST_WINDOW, WINDOW_SHARE * self.age))
+    def span(self, clarity: float) -> int:
+        return int(max(FIRST_WINDOW, WINDOW_SHARE * self.age / clarity))
 
     @property
     def early_share(self) -> float:
         return min(1.0, max(0.0, (FADE_END - self.age) / (FADE_END - FADE_START)))
+
+    @property
+    def clarity(self) -> float:
+        """1 while V's targets are mostly signal, or it is early. It falls to ``LEAST_CLARITY`` where they are mostly noise."""
+        return max(LEAST_CLARITY, self.early_share, min(1.0, self.explained_variance / CLEAR_SIGNAL))
+
+    def note_fit(self, explained_variance: float, steps: int) -> None:
+        if math.isfinite(explained_variance):
+            gain = min(1.0, steps / CLARITY_STEPS)
+            self.explained_variance += gain * (max(0.0, explained_variance) - self.explained_variance)
 
     def decay(self, decay_steps: int | None) -> float:
         return 1 / math.sqrt(1 + self.age / decay_steps) if decay_steps else 1.0

@@ -41,7 +41,7 @@ class PrimalDualAC(OnPolicyAlgorithm):
         the progress remaining (from 1 to 0).
     :param value_learning_rate: The rate of V, likewise.
     :param rate_decay_steps: After t steps, a rate that is a number is divided by √(1 + t / ``rate_decay_steps``). None
-        keeps it constant. A schedule does not decay further.
+        keeps it constant. V's falls further if returns are noisy. A schedule is used as it is.
     :param n_steps: Steps of each env between calls of ``train()``. Unset, 32 over all envs.
     :param gamma: The discount.
     :param gae_lambda: λ of the residual δ^λ in the loss of V. 0 gives the paper's one-step δ.
@@ -53,7 +53,7 @@ class PrimalDualAC(OnPolicyAlgorithm):
         steps weigh the same, as in the paper.
     :param kl_coef: The weight of KL(π_old ‖ π), where π_old is the policy at the start of ``train()``.
     :param window_size: How many recent transitions to train on, over all envs; at least one rollout is kept. Unset,
-        the last quarter of the run: at least 5,000, and at most 65,536 or as many as fit in 1 GiB.
+        the last quarter of the run, or more if returns are noisy: from 5,000 to 65,536, or as many as fit in 1 GiB.
     :param gradient_steps: Updates in each ``train()``. Unset, one for every 4 new transitions.
     :param batch_size: Steps in a minibatch, rounded down to whole sequences. None is the whole window.
     :param sequence_length: Consecutive steps in each sequence of a minibatch: the furthest that δ^λ looks ahead.
@@ -239,13 +239,15 @@ class PrimalDualAC(OnPolicyAlgorithm):
         self._n_updates += len(batches)
         if self.min_std and old_log_std is not None:
             self.policy.finish_log_std_step(old_log_std, self.min_std)
-        upkeep.after_updates(self)
+        logs = dict(
+            zip(lagrangian.DIAGNOSTICS, lagrangian.diagnostics(values, delta_lambda, weight, kl, entropy), strict=True)
+        )
+        upkeep.after_updates(self, logs["explained_variance"])
 
         first_values = backend.forward(("v",), observe(first_states), actions[:1], rng, training=False)[0]["v"]
         unit = terms.value_unit
-        logs = {"initial_value": (1 - terms.gamma) * (terms.value_origin + unit * float(first_values.mean()))}
+        logs |= {"initial_value": (1 - terms.gamma) * (terms.value_origin + unit * float(first_values.mean()))}
         logs |= {"residual": unit * residual, "penalty": unit**2 * penalty, "dual_gain": unit * gain, "value_unit": unit}
-        logs |= zip(lagrangian.DIAGNOSTICS, lagrangian.diagnostics(values, delta_lambda, weight, kl, entropy), strict=True)
         for name, value in logs.items():
             self.logger.record(f"train/{name}", value)
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")

@@ -41,10 +41,12 @@ class History:
         """How many of the latest blocks are surely of another task, or 0 if it seems the same."""
         if len(self.errors) < FEWEST_EARLIER_BLOCKS + RECENT_BLOCKS:
             return 0
-        # Users change a task between calls, so there it is enough that π has lost half of what it had gained.
+        # Users change a task between calls, so there it is enough that π has lost a share of what it had gained.
         if 2 <= (new := self.blocks_in_call) <= RECENT_BLOCKS:
-            before, after = self.levels[-new - FEWEST_EARLIER_BLOCKS : -new], self.levels[-new:]
-            if max(after) < min(before) and mean(after) < (median(before) + self.first_level) / 2:
+            before, after = sorted(self.levels[-new - FEWEST_EARLIER_BLOCKS : -new]), self.levels[-new:]
+            # A loss that lasts may be smaller, and need not be worse than the earlier lapses.
+            lapses, share = (len(before) // 4, 1 / 3) if new == RECENT_BLOCKS else (0, 1 / 2)
+            if max(after) < before[lapses] and median(before) - mean(after) > share * (median(before) - self.first_level):
                 return new
         earlier = sorted(self.errors[:-RECENT_BLOCKS])
         surprised = min(self.errors[-RECENT_BLOCKS:]) > SURPRISE * earlier[len(earlier) * 9 // 10]

@@ -49,10 +49,9 @@ def before_updates(model: Any) -> None:
     if any(rates.values()) and (rows := _judge_block(model)) and (n_blocks := pace.history.changed_blocks()):
         _restart(model, n_blocks * rows, all(rates.values()) and pace.history.endings_changed(n_blocks))
         pace = model._pace
-    usual_size = window.buffer_size if vars(model)["window_size"] else max(model.n_steps, pace.span // window.n_envs)
-    window.span = min(window.buffer_size, usual_size)
+    window.span = _span(model, pace.clarity)
     # A model that was loaded without its window has few steps at first. Full rates would overfit them, and so would scales.
-    filled = min(1.0, window.size() / max(1, min(pace.age // window.n_envs, window.span)))
+    filled = min(1.0, window.size() / max(1, min(pace.age // window.n_envs, _span(model, 1.0))))
     if any(rates.values()) and pace.rescale_due and (filled == 1 or pace.young):
         _rescale(
             model, {name for name, rate in zip(policy.optimizers, rates.values(), strict=True) if rate} & {*pace.own_weights}
@@ -60,16 +59,26 @@ def before_updates(model: Any) -> None:
 
     for (name, rate), optimizer in zip(rates.items(), policy.optimizers.values(), strict=True):
         rate *= filled * (1.0 if callable(given[name]) else pace.decay(model.rate_decay_steps))
+        if optimizer is not policy.optimizer and model.rate_decay_steps and not callable(given[name]):
+            rate *= pace.clarity
         if optimizer is policy.optimizer and pace.warmth < 1 and window.buffer_size > model.n_steps:
             rate *= pace.warm_up(model.n_steps * window.n_envs, _outcomes_differ(window))
         optimizers.set_rate(optimizer, rate)
         model.logger.record(f"train/{name}", rate)
 
 
-def after_updates(model: Any) -> None:
+def after_updates(model: Any, explained_variance: float) -> None:
     pace = model._pace
+    pace.note_fit(explained_variance, model.n_steps * model.n_envs)
     if pace.young and pace.own_weights:
         pace.own_weights = {name: value for name, value in checksums(model.policy).items() if name in pace.own_weights}
+
+
+def _span(model: Any, clarity: float) -> int:
+    window = model.rollout_buffer
+    if vars(model)["window_size"]:
+        return window.buffer_size
+    return min(window.buffer_size, max(model.n_steps, model._pace.span(clarity) // window.n_envs))
 
 
 def _outcomes_differ(window: WindowBuffer) -> bool:

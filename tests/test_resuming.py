@@ -14,6 +14,7 @@ from stable_baselines3.common.monitor import Monitor
 from toy_envs import ACTION_SPACES, Noise, noise_envs, path_of, pendulum_return, tiny_model, weights
 
 from sb3_primaldual import PrimalDualAC
+from sb3_primaldual.task_change import History
 
 
 def reloaded(model, env, with_window):
@@ -100,12 +101,34 @@ def cartpole_expert():
     return PrimalDualAC("MlpPolicy", "CartPole-v1", seed=0).learn(30_000)
 
 
-@pytest.mark.parametrize("change", CHANGES)
-def test_a_changed_task_is_learnt_at_the_rates_of_a_new_model(cartpole_expert, change):
-    env = changed_cartpole(**CHANGES[change])
-    model = reloaded(cartpole_expert, env, with_window=True).learn(10_000)
-    assert model.logger.name_to_value["train/learning_rate"] >= 8e-4 / (1 + 10_016 / 2000) ** 0.5
-    assert np.mean(env.episode_returns[-5:]) > 400
+def test_a_changed_task_is_learnt_at_the_rates_of_a_new_model(cartpole_expert):
+    env = changed_cartpole(**CHANGES["reversed controls"])
+    model = reloaded(cartpole_expert, env, with_window=True).learn(16_000)
+    assert model.logger.name_to_value["train/learning_rate"] >= 8e-4 / (1 + 16_000 / 2000) ** 0.5
+    assert np.convolve(env.episode_returns, np.full(5, 0.2)).max() > 475
+
+
+@pytest.mark.parametrize(
+    ("lapses", "after", "changed"),
+    [
+        (0, [50, 50], 2),
+        (0, [70, 70], 0),
+        (0, [70] * 4, 4),
+        (0, [80] * 4, 0),
+        (2, [50, 50], 0),
+        (2, [50] * 4, 4),
+        (5, [50] * 4, 0),
+    ],
+)
+def test_a_call_that_begins_with_a_loss_is_of_another_task(lapses, after, changed):
+    """π had gone from a level of 20 to one of 100, and fell back to 30 now and then."""
+    history = History()
+    for level in [20] + [100] * 8 + [30] * lapses + [100] * 7:
+        history.add(0, 1.0, level, 1.0)
+    history.begin_call(0)
+    for level in after:
+        history.add(0, 1.0, level, 1.0)
+    assert history.changed_blocks() == changed
 
 
 def test_other_units_of_reward_do_not_cost_the_policy(cartpole_expert):

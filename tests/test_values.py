@@ -75,12 +75,14 @@ TASKS = {
         table([[[1], [2]], [[3]] * 2, [[]] * 2, [[]] * 2], [[0, 0.9], [0, 0], [0.1, 0.1], [1, 1]])
     ),
 }
+# These get the default budget. In 30,000 steps, the first ends so seldom that its mean return is itself uncertain by 2.6%.
+SLOW_TASKS = ("a random chain that ends", "500-step chain")
 
 
-def value_error(task, seed):
+def value_error(task, seed, steps=None):
     """The largest error over the states of the last 5,000 steps, as a share of the largest value."""
     env = TASKS[task]()
-    model = PrimalDualAC("MlpPolicy", env, seed=seed).learn(100_000 if "500" in task else 30_000)
+    model = PrimalDualAC("MlpPolicy", env, seed=seed).learn(steps or (100_000 if task in SLOW_TASKS else 30_000))
     with th.no_grad():
         exact = env.mdp.evaluate(model.policy.get_distribution(th.as_tensor(env.features)).distribution.probs.numpy())
     visited = np.unique(env.visits[-5000:])
@@ -90,6 +92,13 @@ def value_error(task, seed):
 @pytest.mark.parametrize("task", TASKS)
 def test_values_are_true(task):
     assert value_error(task, seed=0) < 0.05
+
+
+@pytest.mark.parametrize(("task", "share"), [("a random chain with both", 0.2), ("terminates", 1.0)])
+def test_noisy_targets_get_a_longer_window_and_a_lower_rate(task, share):
+    model = PrimalDualAC("MlpPolicy", TASKS[task](), seed=0).learn(24_000)
+    assert model.rollout_buffer.span == pytest.approx(6000 / share)
+    assert model.logger.name_to_value["train/value_learning_rate"] == pytest.approx(share * 1.3e-3 / 13**0.5)
 
 
 def test_the_logged_initial_value_is_the_first_term_of_the_lagrangian():

@@ -198,7 +198,8 @@ def test_a_window_that_cannot_fit_is_refused_and_the_default_fits():
 
 
 @pytest.mark.parametrize(("steps", "given", "expected"), [(8000, None, 5000), (24_000, None, 6000), (8000, 7000, 7000)])
-def test_an_unset_window_is_the_last_quarter_of_the_run(steps, given, expected):
+def test_an_unset_window_is_the_last_quarter_of_the_run(steps, given, expected, monkeypatch):
+    monkeypatch.setattr("sb3_primaldual.pace.LEAST_CLARITY", 1.0)  # these rewards are pure noise, which would lengthen it
     env, inner = noise_envs(4)
     model = tiny_model(env, n_steps=500, gradient_steps=1, window_size=given).learn(steps)
     last = {step["reward"] for each in inner for step in each.log[-expected // 4 :]}

@@ -19,7 +19,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from test_learning import frozen_lake_gap_closed, recent_return
 from test_resuming import BREAKS, CHANGES, changed_cartpole, reloaded
 from test_scales import ODD_PENDULUMS
-from test_values import TASKS, value_error
+from test_values import SLOW_TASKS, TASKS, value_error
 from toy_envs import pendulum_return
 
 from sb3_primaldual import PrimalDualAC
@@ -96,7 +96,8 @@ if __name__ == "__main__":
             measure = partial(on_changed_cartpole, change, fine_tune)
             show(f"CartPole-v1 with {change}: return after 15,000 steps, {name}", measure, 10, min, ".0f")
     for task in TASKS:
-        show(f"Error of V: {task}", partial(value_error, task), 3, max, ".1%")
+        show(f"Error of V: {task}", partial(value_error, task), 5, max, ".1%")
+    show(f"Error of V: {SLOW_TASKS[0]}, early", partial(value_error, SLOW_TASKS[0], steps=30_000), 10, max, ".1%")
     for gamma, steps in ((0.9, 400_000), (0.9, 100_000), (0.99, 100_000)):
         show(
             f"FrozenLake, gap closed at γ = {gamma} in {steps:,} steps",
