@@ -51,7 +51,7 @@ def race(run, env, arms, seeds, **budget):
 
 def benchmark(run):
     for env in THRESHOLDS:
-        race(run, env, ["primaldual"], 10)
+        race(run, env, ["primaldual"], 50 if env in CLASSIC else 10)
         for peer in PEERS:
             race(run, env, [peer], **{"seeds": 10 if env in CLASSIC else 3} | CAPS.get((env, peer), {}))
 
