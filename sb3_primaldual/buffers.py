@@ -194,14 +194,15 @@ class WindowBuffer(RolloutBuffer):
         return {key: pool.take(slots, axis=0) for key, pool in self._pools.items()}
 
     def _write(self, slots: np.ndarray, observations: Any) -> None:
+        rows = slice(first := slots.item(), first + 1) if slots.size == 1 else slots  # a slice is far quicker
         for key, pool in self._pools.items():
             part = np.asarray(part_of(observations, key))
-            if part.dtype == np.float16:  # which numba lacks
+            if part.dtype.char == "e":  # float16, which numba lacks
                 part = part.astype(np.float32)
             if part.dtype.kind == "f" and not window_kernels.all_finite(part.ravel()):
                 name = "an observation" if key is None else f"an observation (key {key!r})"
                 raise ValueError(f"The environment returned {name} that is NaN or infinite as float32: {part}")
-            pool[slots] = part
+            pool[rows] = part
 
     def start_episodes(self, observations: Any) -> None:
         """Begin a new episode in every env. No sequence crosses this point."""

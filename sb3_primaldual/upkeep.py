@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-import torch as th
 
 from sb3_primaldual import lagrangian, optimizers, rescaling, settings
 from sb3_primaldual.buffers import Terms, WindowBuffer
@@ -18,8 +17,8 @@ def checksums(policy: Any) -> dict[str, float]:
     """Any training changes these."""
     found = {}
     for name, optimizer in policy.optimizers.items():
-        parts = [parameter.detach().reshape(-1) for group in optimizer.param_groups for parameter in group["params"]]
-        found[name] = float(th.cat(parts).abs().sum(dtype=th.float64)) if parts else 0.0
+        parts = [parameter.float().numpy(force=True) for group in optimizer.param_groups for parameter in group["params"]]
+        found[name] = float(abs(np.concatenate([[], *parts], axis=None)).sum())
     return found
 
 

@@ -12,7 +12,7 @@ from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_primaldual.buffers import WindowBuffer
-from sb3_primaldual.collector.noise import FadingNoise
+from sb3_primaldual.collector.noise import FadingNoise, add_excess
 from sb3_primaldual.collector.resets import ResetWatch
 from sb3_primaldual.collector.vec_normalize import OuterScales
 from sb3_primaldual.randomness import torch_draws_from
@@ -55,7 +55,7 @@ class Collector:
             draws, log_density_over_policy = (noise and noise.draw(pace.age, model.noise_decay_steps)) or (None, None)
             actions, clipped_actions, log_probs, values = backend.act(self.last_obs, self.rng, draws, observed)
             if draws is not None:
-                log_probs += log_density_over_policy
+                add_excess(log_probs, log_density_over_policy)
             if observed:
                 shown |= {"n_steps": n_steps, "obs_tensor": obs_as_tensor(self.last_obs, model.device), "values": values}
                 shown |= {

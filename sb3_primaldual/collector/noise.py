@@ -28,12 +28,19 @@ def _advance(last: np.ndarray, fresh: np.ndarray, correlation: float, widening: 
     """Move the process on in place. Return the noise, and by env its log density less that of a standard normal."""
     noise, excess = np.empty_like(last), np.zeros(len(last), np.float32)
     for i, j in np.ndindex(last.shape):
-        last[i, j] = np.float32(correlation) * last[i, j] + fresh[i, j]
+        last[i, j] = np.float32(correlation) * last[i, j] + math.sqrt(1 - correlation**2) * fresh[i, j]
         noise[i, j] = np.float32(widening) * last[i, j]
         excess[i] += last[i, j] ** 2
     excess *= np.float32(0.5 * (widening**2 - 1))
     excess -= np.float32(last.shape[1] * math.log(widening))
     return noise, excess
+
+
+@kernel
+def add_excess(log_probs: np.ndarray, excess: np.ndarray) -> None:
+    """Quicker than NumPy on so few numbers."""
+    for i in range(len(excess)):
+        log_probs[i] += excess[i]
 
 
 class FadingNoise:
@@ -55,6 +62,5 @@ class FadingNoise:
         correlation = self.first_correlation * math.exp(-age / self.lifetime)
         if correlation < NEGLIGIBLE_CORRELATION:
             return None
-        fresh = self.rng.normal(0, math.sqrt(1 - correlation**2), self.last.shape)
         widening = 1 + (self.first_widening - 1) * math.exp(-age)
-        return _advance(self.last, fresh, correlation, widening)
+        return _advance(self.last, self.rng.standard_normal(self.last.shape), correlation, widening)
