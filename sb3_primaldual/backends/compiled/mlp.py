@@ -18,6 +18,8 @@ LAYER = np.dtype(
 )
 # Below this many rows or outputs, dot products beat transposing the weights for ``_multiply``.
 FEW = 12
+# The rows of a wider matrix evict one another from the cache, so ``_multiply`` copies out each strip of columns.
+WIDE = 64
 ZERO, ONE = np.float32(0), np.float32(1)
 
 
@@ -35,13 +37,19 @@ def _take(address: int, n_rows: int, n_columns: int) -> tuple[np.ndarray, int]:
 @inner_kernel
 def _multiply(left: np.ndarray, right: np.ndarray, out: np.ndarray) -> None:
     """``out = left @ right``, four rows at a time."""
-    last = len(out) - 1
-    for i in range(0, len(out), 4):
-        i0, i1, i2, i3 = np.uintp(i), np.uintp(min(i + 1, last)), np.uintp(min(i + 2, last)), np.uintp(min(i + 3, last))
-        for j in range(0, out.shape[1], LANES):
+    last, strip, wide = len(out) - 1, right, right.shape[1] > WIDE
+    if wide:
+        memory = np.empty((len(right) + 1) * LANES, np.float32)
+        skipped = (_first_line(memory) - np.int64(memory.ctypes.data)) // 4
+        strip = memory[skipped : skipped + len(right) * LANES].reshape(len(right), LANES)
+    for j in range(0, out.shape[1], LANES):
+        for k in range(len(right) if wide else 0):
+            store(strip, k, 0, load(right, k, j))
+        for i in range(0, len(out), 4):
+            i0, i1, i2, i3 = np.uintp(i), np.uintp(min(i + 1, last)), np.uintp(min(i + 2, last)), np.uintp(min(i + 3, last))
             sum0 = sum1 = sum2 = sum3 = repeat(ZERO)
             for k in range(len(right)):
-                row = load(right, k, j)
+                row = load(strip, k, 0 if wide else j)
                 sum0 += repeat(left[i0, k]) * row
                 sum1 += repeat(left[i1, k]) * row
                 sum2 += repeat(left[i2, k]) * row
