@@ -1,5 +1,7 @@
 """It learns, with default settings, on every kind of space and through ordinary oddities."""
 
+from itertools import islice
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -97,16 +99,19 @@ def test_a_resumed_run_keeps_its_return(tmp_path):
     assert recent_return(resumed) >= 0.9 * recent_return(model) > 170
 
 
-def frozen_lake_gap_closed(gamma, steps, seed):
+def frozen_lake_gaps_closed(gamma, steps, seed):
+    """After each further ``steps`` of one run."""
     env = gym.make("FrozenLake-v1")
-    mdp, model = MDP.from_env(env, gamma), PrimalDualAC("MlpPolicy", env, gamma=gamma, seed=seed).learn(steps)
-    learnt, uniform = mdp.evaluate(model.predict(np.arange(16), deterministic=True)[0]), mdp.evaluate(np.full((16, 4), 0.25))
-    return (learnt - uniform).sum() / (solve_exact(mdp).values - uniform).sum()
+    mdp, model = MDP.from_env(env, gamma), PrimalDualAC("MlpPolicy", env, gamma=gamma, seed=seed)
+    uniform = mdp.evaluate(np.full((16, 4), 0.25))
+    while model.learn(steps, reset_num_timesteps=False):
+        learnt = mdp.evaluate(model.predict(np.arange(16), deterministic=True)[0])
+        yield (learnt - uniform).sum() / (solve_exact(mdp).values - uniform).sum()
 
 
 def test_it_closes_the_gap_to_the_optimum_on_frozen_lake():
-    # Two actions beside the goal differ by far less than the noise, which takes many windows to average out.
-    assert frozen_lake_gap_closed(gamma=0.9, steps=400_000, seed=0) >= 0.95
+    # Two actions beside the goal differ by far less than the noise, so the choice between them changes from window to window.
+    assert np.median([*islice(frozen_lake_gaps_closed(gamma=0.9, steps=64_000, seed=0), 5)]) >= 0.95
 
 
 class Odd(Cue):

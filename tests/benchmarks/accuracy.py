@@ -1,4 +1,4 @@
-"""Print the checks of the defaults in docs/results.md: ``python tests/benchmarks/accuracy.py``, in about 8 minutes."""
+"""Print the checks of the defaults in docs/results.md: ``python tests/benchmarks/accuracy.py``, in about 15 minutes."""
 
 import io
 import sys
@@ -16,7 +16,7 @@ from gymnasium.wrappers import TransformObservation, TransformReward
 from markdown_tables import print_header, print_row
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
-from test_learning import frozen_lake_gap_closed, recent_return
+from test_learning import frozen_lake_gaps_closed, recent_return
 from test_resuming import BREAKS, CHANGES, changed_cartpole, reloaded
 from test_scales import ODD_PENDULUMS
 from test_values import SLOW_TASKS, TASKS, value_error
@@ -71,6 +71,10 @@ def on_pendulum(seed, make_env=lambda: "Pendulum-v1", pause=None):
     return pendulum_return(model)
 
 
+def on_frozen_lake(gamma, steps, seed):
+    return next(frozen_lake_gaps_closed(gamma, steps, seed))
+
+
 def show(name, measure, seeds, worst, form):
     found = [measure(seed) for seed in range(seeds)]
     print_row(name, seeds, format(np.median(found), form), format(worst(found), form))
@@ -101,7 +105,7 @@ if __name__ == "__main__":
     for gamma, steps in ((0.9, 400_000), (0.9, 100_000), (0.99, 100_000)):
         show(
             f"FrozenLake, gap closed at γ = {gamma} in {steps:,} steps",
-            partial(frozen_lake_gap_closed, gamma, steps),
+            partial(on_frozen_lake, gamma, steps),
             3,
             min,
             ".1%",
