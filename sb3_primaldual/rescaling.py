@@ -1,20 +1,17 @@
-"""Measuring the scales on the window, and moving them without changing what a trained policy computes."""
+"""Measuring the scales on recent steps, and moving them without changing what a trained policy computes."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from torch import nn
 
 from sb3_primaldual import anatomy
-from sb3_primaldual.buffers import WindowBuffer
 from sb3_primaldual.jit import kernel
-from sb3_primaldual.observations import observation_bytes, part_of
+from sb3_primaldual.observations import part_of
 from sb3_primaldual.policies import ScaledPolicy
 from sb3_primaldual.scales import NO_LIMIT
 
 REACH = 10.0  # deviations, within which every observation but an outlier lies
-SAMPLE_STEPS, SAMPLE_BYTES, REWARD_STEPS = 4_096, 2**24, 65_536
 # At either end, one sample in this many may be an outlier. Rewards that are rare but real are common, so fewer of them may.
 OBSERVATIONS_AN_OUTLIER, REWARDS_AN_OUTLIER = 512, 16_384
 JITTER = 2.5e-7  # a deviation under this share of the mean is float32's rounding
@@ -36,7 +33,7 @@ def _trainable(layers: list[nn.Linear]) -> bool:
     return all(layer.weight.requires_grad and layer.bias.requires_grad for layer in layers)
 
 
-def rescale_observations(policy: ScaledPolicy, window: WindowBuffer, observe: Callable[[np.ndarray], Any], free: bool) -> None:
+def rescale_observations(policy: ScaledPolicy, observations: Any, free: bool) -> None:
     """:param free: The policy has nothing to lose yet, so what it computes may change."""
     scales = policy.scales
     folds = bool(scales.first_layers)
@@ -47,8 +44,6 @@ def rescale_observations(policy: ScaledPolicy, window: WindowBuffer, observe: Ca
         or (folds and not _trainable(scales.first_layers))
     ):
         return
-    n_steps = max(64, min(SAMPLE_STEPS, SAMPLE_BYTES // observation_bytes(window.observation_space)))
-    observations = observe(window.sample_states(n_steps))
     for key, moments in scales.by_key().items():
         part = part_of(observations, key)
         seen = np.ascontiguousarray(part.reshape(len(part), -1).T, np.float32)
@@ -84,13 +79,14 @@ def _discounted_sums(rewards: np.ndarray, starts: np.ndarray, gamma: float) -> n
     return sums
 
 
-def rescale_values(policy: ScaledPolicy, window: WindowBuffer, gamma: float, own: bool, free: bool) -> bool:
+def rescale_values(policy: ScaledPolicy, steps: tuple[np.ndarray, ...], gamma: float, own: bool, free: bool) -> bool:
     """Return whether there were rewards to measure.
 
+    :param steps: Rewards, starts and terminations.
     :param own: Nobody else has trained V.
     :param free: V has nothing to lose yet.
     """
-    rewards, starts, terminated = window.recent_rewards(max(1, REWARD_STEPS // window.n_envs))
+    rewards, starts, terminated = steps
     rewards = without_outliers(rewards.reshape(1, -1), REWARDS_AN_OUTLIER).reshape(rewards.shape)
     # If no episode terminates, a constant in every reward only adds a constant to V, which would drown the rest.
     far = gamma < 1 and not terminated.any() and 0 < FAR_REWARDS * rewards.std() < abs(rewards.mean())

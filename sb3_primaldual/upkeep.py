@@ -51,7 +51,10 @@ def before_updates(model: Any) -> None:
     window.span = _span(model, pace.clarity)
     # A model that was loaded without its window has few steps at first. Full rates would overfit them, and so would scales.
     filled = min(1.0, window.size() / max(1, min(pace.age // window.n_envs, _span(model, 1.0))))
-    if any(rates.values()) and pace.rescale_due and (filled == 1 or pace.young):
+    recall = model._collector.recall
+    if model.normalize_observation or _normalizes_reward(model):
+        recall.follow(window, model.n_steps)
+    if any(rates.values()) and pace.rescale_due and ((filled == 1 and recall.covers(pace.age)) or pace.young):
         _rescale(
             model, {name for name, rate in zip(policy.optimizers, rates.values(), strict=True) if rate} & {*pace.own_weights}
         )
@@ -85,18 +88,25 @@ def _outcomes_differ(window: WindowBuffer) -> bool:
     return bool(terminated.any() or np.ptp(rewards))
 
 
+def _normalizes_reward(model: Any) -> bool:
+    return model.normalize_reward or model._collector.outer.scales_rewards
+
+
 def _rescale(model: Any, own: set[str]) -> None:
     """:param own: The networks that are learning, and that nobody else has trained."""
     policy, pace, window = model.policy, model._pace, model.rollout_buffer
+    recall, outer = model._collector.recall, model._collector.outer
     first, pace.rescaled_at = pace.rescaled_at == 0, pace.age
     with model._backends.lock:
         policy.place_scales()
         if model.normalize_observation:
             free = own == {"pi", "v"} and (pace.young or first)
-            rescaling.rescale_observations(policy, window, model._collector.observations, free)
-        if model.normalize_reward or model._collector.outer.scales_rewards:
+            rescaling.rescale_observations(policy, outer.current_observations(recall.states(window)), free)
+        if _normalizes_reward(model):
             free = pace.young or not pace.has_value_unit
-            pace.has_value_unit |= rescaling.rescale_values(policy, window, float(model.gamma), "v" in own, free)
+            pace.has_value_unit |= rescaling.rescale_values(
+                policy, recall.rewards(window), float(model.gamma), "v" in own, free
+            )
 
 
 def _judge_block(model: Any) -> int:

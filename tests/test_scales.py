@@ -9,6 +9,7 @@ import torch as th
 from gymnasium import spaces
 from gymnasium.wrappers import TransformObservation, TransformReward
 from stable_baselines3 import PPO
+from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
@@ -165,6 +166,19 @@ ODD_PENDULUMS = {
 @pytest.mark.parametrize("oddity", ODD_PENDULUMS)
 def test_pendulum_is_learnt_as_without_the_oddity(oddity):
     assert pendulum_return(PrimalDualAC("MlpPolicy", ODD_PENDULUMS[oddity](), seed=0).learn(8000)) > -250
+
+
+@pytest.mark.parametrize("n_envs", [1, 3])
+def test_a_short_window_has_the_scales_of_a_long_one(n_envs):
+    """One rollout shows only a part of Pendulum's swing. π does not learn here, so both models see much the same."""
+    short, long = (
+        PrimalDualAC("MlpPolicy", make_vec_env("Pendulum-v1", n_envs), 0.0, window_size=size, gradient_steps=1, seed=0).learn(
+            4000
+        )
+        for size in (1, 10_000)
+    )
+    assert float(short.policy.scales.value_unit) == pytest.approx(float(long.policy.scales.value_unit), rel=0.2)
+    np.testing.assert_allclose(*(model.policy.scales.observations[0].std for model in (short, long)), rtol=0.2)
 
 
 @pytest.mark.parametrize(("period", "steps"), [(100, 10_000), (1000, 20_000)])

@@ -13,6 +13,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_primaldual.buffers import WindowBuffer
 from sb3_primaldual.collector.noise import FadingNoise, add_excess
+from sb3_primaldual.collector.recall import Recall
 from sb3_primaldual.collector.resets import ResetWatch
 from sb3_primaldual.collector.vec_normalize import OuterScales
 from sb3_primaldual.randomness import torch_draws_from
@@ -26,7 +27,7 @@ class Collector:
     def __init__(self, env: VecEnv, window: WindowBuffer, outer: OuterScales, rng: np.random.Generator) -> None:
         self.env, self.window, self.outer, self.rng, self.resets = env, window, outer, rng, ResetWatch(env)
         self.noise = FadingNoise(env.num_envs, window.action_dim, rng) if isinstance(env.action_space, spaces.Box) else None
-        self.sde_age = math.inf
+        self.recall, self.sde_age = Recall(window), math.inf
         self.last_obs: Any = None  # the observation that the window will store the next step from
 
     def observations(self, slots: np.ndarray) -> Any:
