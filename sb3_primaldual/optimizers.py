@@ -16,7 +16,7 @@ LEAST_EPS = 1e-12
 type Layout = dict[str, tuple[type, dict[str, Any], list[list[str]]]]  # each one's class, defaults and groups of names
 
 
-def _parameters(optimizer: th.optim.Optimizer) -> list[th.Tensor]:
+def parameters_of(optimizer: th.optim.Optimizer) -> list[th.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
@@ -35,13 +35,13 @@ def _keep(optimizer: th.optim.Optimizer, kept: set[th.Tensor]) -> None:
 
 def separate(policy: ScaledPolicy) -> None:
     """Split an optimiser that holds the whole policy, as PPO's does, into two of its kind. Nothing is then stepped twice."""
-    if {*map(id, _parameters(policy.optimizer))}.isdisjoint(map(id, _parameters(policy.value_optimizer))):
+    if {*map(id, parameters_of(policy.optimizer))}.isdisjoint(map(id, parameters_of(policy.value_optimizer))):
         return
     critic = {*split_parameters(policy)[1]}
-    if not critic.isdisjoint(_parameters(policy.optimizer)):
+    if not critic.isdisjoint(parameters_of(policy.optimizer)):
         policy.value_optimizer = copy.copy(policy.optimizer)
     _keep(policy.value_optimizer, critic)
-    _keep(policy.optimizer, {*_parameters(policy.optimizer)} - critic)
+    _keep(policy.optimizer, {*parameters_of(policy.optimizer)} - critic)
 
 
 def set_rate(optimizer: th.optim.Optimizer, rate: float) -> None:

@@ -38,11 +38,7 @@ def rescale_observations(policy: ScaledPolicy, observations: Any, free: bool) ->
     scales = policy.scales
     folds = bool(scales.first_layers)
     # A network that picks the flattened observation apart gets it as under PPO.
-    if (
-        not scales.keys
-        or (not folds and anatomy.has_stock_extractors(policy))
-        or (folds and not _trainable(scales.first_layers))
-    ):
+    if (not folds and anatomy.has_stock_extractors(policy)) or (folds and not _trainable(scales.first_layers)):
         return
     for key, moments in scales.by_key().items():
         part = part_of(observations, key)

@@ -130,12 +130,11 @@ class Scales(nn.Module):
     def move_observations(self, key: Any, mean: np.ndarray, std: np.ndarray, reach: np.ndarray, fold: bool) -> None:
         """Set the scales of one part. With ``fold``, the first layers change to compute what they did, clipping aside."""
         moments = self.by_key()[key]
-        old = [buffer.flatten().double() for buffer in moments.buffers() if fold]
+        old_mean, old_std, old_reach = (buffer.flatten().double() for buffer in moments.buffers())
         for buffer, value in zip(moments.buffers(), (mean, std, reach), strict=True):
             buffer.copy_(th.from_numpy(value.reshape(buffer.shape)))
+        gain = (old_reach > 0) / old_std
         for layer in self.first_layers if fold else ():
-            old_mean, old_std, old_reach = old
-            gain = (old_reach > 0) / old_std
             weight = layer.weight[:, self.columns[key]]
             layer.bias.add_(weight.double() @ (gain * (moments.mean.flatten() - old_mean)))
             weight *= gain * moments.std.flatten()

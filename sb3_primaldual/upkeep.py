@@ -17,7 +17,7 @@ def checksums(policy: Any) -> dict[str, float]:
     """Any training changes these."""
     found = {}
     for name, optimizer in policy.optimizers.items():
-        parts = [parameter.float().numpy(force=True) for group in optimizer.param_groups for parameter in group["params"]]
+        parts = [parameter.float().numpy(force=True) for parameter in optimizers.parameters_of(optimizer)]
         found[name] = float(abs(np.concatenate([[], *parts], axis=None)).sum())
     return found
 
@@ -99,7 +99,7 @@ def _rescale(model: Any, own: set[str]) -> None:
     first, pace.rescaled_at = pace.rescaled_at == 0, pace.age
     with model._backends.lock:
         policy.place_scales()
-        if model.normalize_observation:
+        if model.normalize_observation and policy.scales.keys:
             free = own == {"pi", "v"} and (pace.young or first)
             rescaling.rescale_observations(policy, outer.current_observations(recall.states(window)), free)
         if _normalizes_reward(model):
