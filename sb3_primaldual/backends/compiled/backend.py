@@ -145,7 +145,7 @@ class CompiledBackend:
         for name, (d_outputs, *others) in derivatives.items():
             if name == "pi" and self.continuous:
                 d_outputs, self.d_log_std[:] = d_outputs * self.radius, others[0]
-            mlp.backward(self.networks[name].layers, *tape.pop(name), d_outputs.astype(np.float32))
+            mlp.backward(self.networks[name].layers, *tape.pop(name), d_outputs.astype(np.float32), 1.0, False, 0)
 
     def step(self, max_norms: dict[str, float]) -> None:
         networks, limits = self.networks.values(), [max_norms[name] for name in self.networks]

@@ -192,9 +192,43 @@ def forward(layers: np.ndarray, inputs: np.ndarray) -> tuple[np.ndarray, np.ndar
     return inputs.copy(), memory
 
 
+@inner_kernel
+def _deposit(values: np.ndarray, out: np.ndarray, share: np.float32, add: bool) -> None:
+    for i in range(out.size):
+        out.flat[i] = share * values.flat[i] + (out.flat[i] if add else ZERO)
+
+
+@inner_kernel
+def _parameter_gradients(
+    layer: np.record, below: np.ndarray, grad: np.ndarray, share: np.float32, add: bool, scratch: int
+) -> None:
+    d_bias = _matrix(scratch, 1, layer.n_out)
+    for j in range(0, layer.n_out, LANES):
+        sums = repeat(ZERO)
+        for i in range(len(grad)):
+            sums += load(grad, i, j)
+        store(d_bias, 0, j, sums)
+    _deposit(d_bias, _matrix(layer.d_bias, 1, layer.n_out), share, add)
+
+    d_weight = _matrix(scratch, layer.n_out, layer.n_in)
+    if layer.n_in < min(layer.n_out, LANES):  # put the wider side in the lanes
+        transposed = np.empty((layer.n_in, layer.n_out), np.float32)
+        _multiply(below.T, grad, transposed)
+        _transpose(transposed, d_weight)
+    else:
+        _multiply(grad.T, below, d_weight)
+    _deposit(d_weight, _matrix(layer.d_weight, layer.n_out, layer.n_in), share, add)
+
+
 @kernel
-def backward(layers: np.ndarray, inputs: np.ndarray, memory: np.ndarray, grad: np.ndarray) -> None:
-    """Write each parameter's gradient, given ``grad`` in the outputs of the ``forward`` that gave ``memory``. Spoils it."""
+def backward(
+    layers: np.ndarray, inputs: np.ndarray, memory: np.ndarray, grad: np.ndarray, share: float, add: bool, n_last: int
+) -> np.ndarray:
+    """Take ``grad``, in the outputs of the ``forward`` that gave ``memory``, back through the MLP. Spoils ``grad``.
+
+    ``share`` times each parameter's gradient is added to what is there if ``add``, and otherwise replaces it. Returns the
+    gradient in the last ``n_last`` columns of ``inputs``, which ``share`` does not scale.
+    """
     n_rows, tape = len(inputs), _first_line(memory)
     starts = np.empty(len(layers), np.int64)
     widest = 0
@@ -213,22 +247,20 @@ def backward(layers: np.ndarray, inputs: np.ndarray, memory: np.ndarray, grad: n
         if layer.norm_eps:
             _layer_norm_backward(before, inverse_std, grad)
 
-        for j in range(0, layer.n_out, LANES):
-            sums = repeat(ZERO)
-            for i in range(n_rows):
-                sums += load(grad, i, j)
-            store(_matrix(layer.d_bias, 1, layer.n_out), 0, j, sums)
-
-        below = _layer_on_tape(starts[index - 1], n_rows, layer.n_in)[1] if index else inputs
-        d_weight = _matrix(layer.d_weight, layer.n_out, layer.n_in)
-        if layer.n_in < min(layer.n_out, LANES):  # put the wider side in the lanes
-            transposed = _matrix(scratch, layer.n_in, layer.n_out)
-            _multiply(below.T, grad, transposed)
-            _transpose(transposed, d_weight)
-        else:
-            _multiply(grad.T, below, d_weight)
+        if share or not add:
+            below = _layer_on_tape(starts[index - 1], n_rows, layer.n_in)[1] if index else inputs
+            _parameter_gradients(layer, below, grad, np.float32(share), add, scratch)
 
         if index:
             d_below = _matrix(here, n_rows, layer.n_in)
             _multiply(grad, _matrix(layer.weight, layer.n_out, layer.n_in), d_below)
             grad, here, there = d_below, there, here
+
+    first, d_inputs = layers[0], np.empty((n_rows, n_last), np.float32)
+    if n_last:
+        weight, columns = _matrix(first.weight, first.n_out, first.n_in), _matrix(scratch, first.n_out, n_last)
+        for i in range(first.n_out):
+            for j in range(0, n_last, LANES):
+                store(columns, i, j, load(weight, i, first.n_in - n_last + j))
+        _multiply(grad, columns, d_inputs)
+    return d_inputs
