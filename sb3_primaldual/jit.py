@@ -17,7 +17,7 @@ from platformdirs import user_cache_dir
 # Not fastmath=True: that lets the compiler assume there is no NaN, and drop our checks for one.
 FAST_MATH = {"reassoc", "contract", "nsz", "arcp"}
 # numba refreshes a cached kernel only when its own file changes. These files shape kernels elsewhere, so they name the cache.
-SHARED_SOURCES = ("jit.py", "lagrangian.py", "scales.py", "backends/compiled/simd.py")
+SHARED_SOURCES = ("jit.py", "lagrangian.py", "scales.py", "backends/compiled/simd.py", "backends/compiled/activations.py")
 SHARED_DIGEST = hashlib.sha256(b"".join((Path(__file__).parent / name).read_bytes() for name in SHARED_SOURCES)).hexdigest()
 
 

@@ -8,6 +8,7 @@ from torch import nn
 from sb3_primaldual.backends.compiled import mlp
 
 ACTIVATIONS = {mlp.IDENTITY: nn.Identity, mlp.RELU: nn.ReLU, mlp.TANH: nn.Tanh}
+ACTIVATIONS |= {mlp.ELU: nn.ELU, mlp.SILU: nn.SiLU, mlp.GELU: nn.GELU, mlp.LEAKY_RELU: nn.LeakyReLU}
 SIZES = [1, 2, 3, 5, 7, 8, 11, 12, 15, 16, 17, 31, 63, 64, 65, 70, 128, 131]
 
 
@@ -41,6 +42,7 @@ def test_passes_agree_with_autograd(activation, share, add):
     for _ in range(20):
         n_rows, *widths = rng.choice(SIZES, rng.integers(3, 7)).tolist()
         activations = [activation] * (len(widths) - 2) + [rng.choice([mlp.IDENTITY, activation])]
+        n_rows = rng.choice([0, n_rows, 2 * mlp.MANY + n_rows], p=[0.05, 0.8, 0.15])
         pair = Pair(rng, widths, activations, [rng.choice([0, 1e-2]) for _ in activations])
         inputs, grad = (rng.standard_normal((n_rows, width), np.float32) for width in (widths[0], widths[-1]))
         n_last = int(rng.choice([0, rng.integers(widths[0]), widths[0]]))
@@ -59,3 +61,45 @@ def test_passes_agree_with_autograd(activation, share, add):
         assert_close(d_inputs, leaf.grad.numpy()[:, widths[0] - n_last :])
         for actual, old, parameter in zip(pair.grads, earlier, pair.module.parameters(), strict=True):
             assert_close(actual, old + share * parameter.grad.numpy())
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_an_activation_and_its_slope_are_accurate_at_every_scale(activation):
+    pair = Pair(np.random.default_rng(0), [1, 1], [activation], [0])
+    pair.values[0][:], pair.values[1][:] = 1, 0
+    sizes = np.concatenate([np.linspace(0, 40, 20001), np.geomspace(1e-20, 1e30, 1000)])
+    inputs = np.concatenate([-sizes, sizes], dtype=np.float32)[:, None]
+    leaf = th.tensor(inputs, dtype=th.float64, requires_grad=True)
+    expected = ACTIVATIONS[activation]()(leaf)
+    expected.sum().backward()
+
+    outputs, memory = mlp.forward(pair.layers, inputs)
+    slopes = mlp.backward(pair.layers, inputs, memory, np.ones_like(inputs), 0.0, True, 1)
+
+    np.testing.assert_allclose(outputs, expected.detach().numpy(), rtol=5e-7, atol=5e-7)
+    np.testing.assert_allclose(slopes, leaf.grad.numpy(), rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("eps", [0, 1e-5])
+@pytest.mark.parametrize("n_rows", [1, 13])
+def test_a_nan_weight_gives_nan_outputs(activation, eps, n_rows):
+    pair = Pair(np.random.default_rng(0), [3, 19, 19, 2], [activation, activation, mlp.IDENTITY], [eps, eps, 0])
+    pair.values[0][17, 1] = np.nan
+    assert np.isnan(mlp.forward(pair.layers, np.ones((n_rows, 3), np.float32))[0]).all()
+
+
+def test_one_forward_pass_serves_several_backward_passes():
+    rng = np.random.default_rng(0)
+    pair = Pair(rng, [5, 33, 33, 2], [mlp.RELU, mlp.SILU, mlp.IDENTITY], [1e-5, 0, 0])
+    inputs, grad = rng.standard_normal((9, 5), np.float32), rng.standard_normal((9, 2), np.float32)
+    memory = mlp.forward(pair.layers, inputs)[1]
+    first, second = (mlp.backward(pair.layers, inputs, memory, grad.copy(), 1.0, add, 5) for add in (False, True))
+    np.testing.assert_array_equal(first, second)
+
+
+def test_the_inputs_need_not_be_c_ordered():
+    rng = np.random.default_rng(0)
+    pair = Pair(rng, [20, 3], [mlp.IDENTITY], [0])
+    inputs = rng.standard_normal((20, 9), np.float32).T
+    assert_close(mlp.forward(pair.layers, inputs)[0], inputs @ pair.values[0].T + pair.values[1])
