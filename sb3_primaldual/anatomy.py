@@ -50,16 +50,20 @@ def _reached(outputs: list[th.Tensor], inputs: list[th.Tensor]) -> list[bool]:
     return [grad is not None for grad in th.autograd.grad(total, inputs, allow_unused=True, retain_graph=True)]
 
 
-def split_parameters(policy: Any) -> tuple[list[th.Tensor], list[th.Tensor], list[th.Tensor]]:
-    """Return the parameters of π alone, of V alone and of both."""
-    parameters: list[th.Tensor] = list(policy.parameters())
+def split_parameters(policy: Any) -> dict[str, list[th.Tensor]]:
+    """Return the parameters of ``"pi"`` alone, of ``"v"`` alone, those that they have ``"shared"``, and those of ``"q"``."""
+    of_q = dict.fromkeys(policy.q_net.parameters() if policy.q_net else ())
+    parameters: list[th.Tensor] = [parameter for parameter in policy.parameters() if parameter not in of_q]
     with _trial(policy) as (observation, action), ExitStack() as undo:
         for parameter in parameters:
             undo.callback(parameter.requires_grad_, parameter.requires_grad)
             parameter.requires_grad_()
         value, log_prob, _ = policy.evaluate_actions(observation, action)
         uses = list(zip(parameters, _reached([value], parameters), _reached([log_prob], parameters), strict=True))
-    return [p for p, v, _ in uses if not v], [p for p, v, pi in uses if v and not pi], [p for p, v, pi in uses if v and pi]
+    sides = {"pi": [], "v": [], "shared": [], "q": list(of_q)}
+    for parameter, in_v, in_pi in uses:
+        sides["pi" if not in_v else "shared" if in_pi else "v"].append(parameter)
+    return sides
 
 
 def is_plain_linear(module: Any) -> bool:
@@ -92,4 +96,4 @@ def first_layers(policy: Any) -> list[nn.Linear]:
             hooks.enter_context(layer.register_forward_pre_hook(cut, prepend=True))
         outputs = [*policy.evaluate_actions(observation, action)[:2], *policy.forward(observation, deterministic=True)[1:]]
         leaks = not features or any(_reached(outputs, features))
-    return [] if leaks or others & readers.keys() else list(readers)
+    return [] if leaks or others & readers.keys() else [*readers, *(policy.q_net.first_layers() if policy.q_net else ())]

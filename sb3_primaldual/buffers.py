@@ -1,5 +1,6 @@
 """SB3's rollout buffer with a longer memory: a window of the most recent true transitions."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -15,6 +16,7 @@ from sb3_primaldual.window_kernels import LINK, TERMINATED, TRUNCATED, UNSEEN, W
 SLOT_COLUMNS = ("state", "next", "first")
 RING_COLUMNS = ("actions", "log_probs", "rewards")
 DEALT_STEPS = 64  # how many consecutive steps stay together when the number of envs changes
+RECENCY = 2  # a step for Q is u to this power of the way back through the window, for a uniform u
 
 
 class Batch(NamedTuple):
@@ -66,7 +68,7 @@ class WindowBuffer(RolloutBuffer):
     ``actions``, ``rewards``, ``log_probs``, ``episode_starts`` and ``observations`` are indexed by step and env as in SB3,
     and ``latest(n)`` gives the rows of the last steps. Rewards are as received: no bootstrap is added at a time limit.
     There are no ``values``, ``returns`` or ``advantages``, since each update computes them anew.
-    Minibatches come from the last ``span`` steps of each env, which is all of them unless it is set lower.
+    V's minibatches come from the last ``span`` steps of each env, which is all of them unless it is set lower.
 
     :param float_keys: The keys (None for a plain space) whose observations arrive as float32 whatever their space says.
     """
@@ -181,6 +183,10 @@ class WindowBuffer(RolloutBuffer):
         earlier = states[: -(n_steps // 2)]
         return np.concatenate([earlier[:: 1 + len(earlier) // (n_steps // 2)], states[-(n_steps // 2) :]])
 
+    def states_and_actions(self) -> tuple[np.ndarray, np.ndarray]:
+        """The slot of the state and the action of every step, in no order."""
+        return self._links["state"][: self.size()].ravel(), self.actions[: self.size()].reshape(-1, self.action_dim)
+
     def latest_episodes(self, most: int) -> tuple[np.ndarray, float]:
         """The slots of the first states of the latest episodes, and the mean number of their steps in the window."""
         return window_kernels.latest_episodes(self._links, self._n_added.item(), most)
@@ -275,3 +281,17 @@ class WindowBuffer(RolloutBuffer):
         ring, oldest = (self.actions, self.log_probs, self.rewards), (self.pos - size) % self.buffer_size
         settings = (length, sequence_length, *terms)
         return [Batch(*window_kernels.gather(self._links, oldest, size, ring, start, *settings)) for start in starts]
+
+    def sample_jumps(
+        self, n_batches: int, batch_size: int | None, length: int, terms: Terms, rng: np.random.Generator
+    ) -> Iterator[Batch]:
+        """Draw minibatches from the whole window, recent steps more often. Each step sums up to ``length`` rewards."""
+        size, n_envs = self.size(), self.n_envs
+        ring, oldest = (self.actions, self.log_probs, self.rewards), (self.pos - size) % self.buffer_size
+        if batch_size is None:
+            starts = np.broadcast_to(np.indices((size, n_envs)).reshape(2, -1).T, (n_batches, size * n_envs, 2))
+        else:
+            starts = (rng.random((n_batches, batch_size, 2)) ** (RECENCY, 1) * (size, n_envs)).astype(np.int64)
+            starts[..., 0] = size - 1 - starts[..., 0]
+        for start in starts:
+            yield Batch(*window_kernels.gather_jumps(self._links, oldest, size, ring, start.copy(), length, *terms[:3]))

@@ -10,7 +10,7 @@ from sb3_primaldual.pace import Pace
 from sb3_primaldual.scales import NO_LIMIT
 from sb3_primaldual.task_change import History
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 FORMAT_KEY = "primal_dual_format"  # an attribute of the model, so SB3 writes it to the zip's "data"
 
 type Entries = dict[str, Any]
@@ -27,6 +27,10 @@ def _settings_from_1(data: Entries) -> Entries:
 def _settings_from_2(data: Entries) -> Entries:
     age = data["_n_collected"]
     return data | {"_pace": Pace(age, rescaled_at=age, history=History(age), has_value_unit=age > 0)}
+
+
+def _settings_from_3(data: Entries) -> Entries:
+    return data | {"critic": "v"}
 
 
 def _weights_from_2(state: Entries) -> Entries:
@@ -47,7 +51,7 @@ class Migration(NamedTuple):
     weights: Callable[[Entries], Entries] = dict
 
 
-MIGRATIONS = {1: Migration(_settings_from_1), 2: Migration(_settings_from_2, _weights_from_2)}
+MIGRATIONS = {1: Migration(_settings_from_1), 2: Migration(_settings_from_2, _weights_from_2), 3: Migration(_settings_from_3)}
 
 
 def upgraded_settings(data: Entries) -> Entries:

@@ -9,6 +9,9 @@ A batch is N steps, in sequences laid end to end. ``values`` has a row for the s
 next states and first states that are not among those, and a column for each head of the critic. Each head has its own δ,
 and the terms are summed over heads. π_old is the policy at the start of ``train()``.
 Each term is followed by its derivative.
+
+Over Q, V(s) is Q(s, π), and δ = r + γ Q(s′, π) − Q(s, a). The penalty is the same function, with a head for each copy of Q.
+The terms that differ close this file.
 """
 
 import numpy as np
@@ -172,3 +175,43 @@ def diagnostics(
         errors[t], targets[t] = delta_lambda[t, 0], values[t, 0] + delta_lambda[t, 0]
     explained = 1 - errors.var() / targets.var() if targets.var() > 0 else np.nan
     return explained, weight.mean(), kl.mean(), entropy.mean()
+
+
+# The Lagrangian over Q
+
+# Over Q the linear terms do not cancel, and at the weight that they have over V they would hold π to its past.
+Q_LINEAR_SHARE = 0.01
+# The logarithm of the entropy's multiplier moves at most this far in an update, and stays within these bounds.
+MULTIPLIER_STEP, LEAST_LOG_MULTIPLIER, GREATEST_LOG_MULTIPLIER = 0.003, -12.0, 2.0
+
+
+@kernel
+def q_residuals(
+    steps: np.ndarray, taken: np.ndarray, slow: np.ndarray, entropy: np.ndarray, ent_coef: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return δ and each step's weight, given Q(s, a), and the slow copies of Q(s′, π) with the entropy of π there."""
+    delta, weight = np.empty(taken.shape), np.empty(len(steps))
+    for t in range(len(steps)):
+        later = slow[t, 0]
+        for copy in range(slow.shape[1]):
+            later = min(later, slow[t, copy])
+        for copy in range(taken.shape[1]):
+            delta[t, copy] = steps[t].reward + steps[t].discount * (later + ent_coef * entropy[t]) - taken[t, copy]
+        weight[t] = 0.0 if steps[t].unseen else 1.0
+    return delta, weight
+
+
+def q_linear_terms(under_pi: np.ndarray, taken: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
+    """Return E[Q(s′, π) − Q(s, a)], summed over the copies, and its derivatives in both.
+
+    Where steps are drawn from an occupancy measure, (1−γ) E[Q(s₀, π)] + E_μ[δ] telescopes to this plus E[r]. The window is no
+    such measure, so this form is used directly. Descending it lowers Q where π goes and the data does not.
+    """
+    d_under_pi = np.full(under_pi.shape, 1 / len(under_pi), np.float32)
+    return float(under_pi.sum() - taken.sum()) / len(taken), d_under_pi, -d_under_pi
+
+
+def stepped_multiplier(log_multiplier: float, shortfall: float) -> float:
+    """A step of dual ascent, on the logarithm of the multiplier of a constraint that is missed by ``shortfall``."""
+    moved = log_multiplier + MULTIPLIER_STEP * min(max(shortfall, -1.0), 1.0)
+    return min(max(moved, LEAST_LOG_MULTIPLIER), GREATEST_LOG_MULTIPLIER)

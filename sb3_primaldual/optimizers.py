@@ -1,4 +1,4 @@
-"""One optimiser for π and one for V, also after the user has replaced either."""
+"""One optimiser for each of π, V and Q, also after the user has replaced one."""
 
 import copy
 from collections import defaultdict
@@ -7,9 +7,8 @@ from typing import Any
 import torch as th
 
 from sb3_primaldual.anatomy import split_parameters
-from sb3_primaldual.policies import ScaledPolicy
+from sb3_primaldual.policies import OPTIMIZERS, ScaledPolicy
 
-ATTRIBUTES = ("optimizer", "value_optimizer")
 # With an ε of 0, Adam divides 0 by 0 for a weight that has had no gradient, as behind an idle ReLU.
 LEAST_EPS = 1e-12
 
@@ -20,11 +19,13 @@ def parameters_of(optimizer: th.optim.Optimizer) -> list[th.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def build(policy: ScaledPolicy, rates: list[float]) -> None:
+def build(policy: ScaledPolicy, rates: dict[str, float]) -> None:
     """What π and V share goes with π."""
-    actor, critic, shared = split_parameters(policy)
-    for attribute, parameters, rate in zip(ATTRIBUTES, (actor + shared, critic), rates, strict=True):
-        setattr(policy, attribute, policy.optimizer_class([{"params": parameters}], lr=rate, **policy.optimizer_kwargs))  # type: ignore[call-arg]
+    sides = split_parameters(policy)
+    sides["pi"] += sides["shared"]
+    for name in policy.network_names:
+        optimizer = policy.optimizer_class([{"params": sides[name]}], lr=rates[name], **policy.optimizer_kwargs)  # type: ignore[call-arg]
+        setattr(policy, OPTIMIZERS[name], optimizer)
 
 
 def _keep(optimizer: th.optim.Optimizer, kept: set[th.Tensor]) -> None:
@@ -34,14 +35,16 @@ def _keep(optimizer: th.optim.Optimizer, kept: set[th.Tensor]) -> None:
 
 
 def separate(policy: ScaledPolicy) -> None:
-    """Split an optimiser that holds the whole policy, as PPO's does, into two of its kind. Nothing is then stepped twice."""
-    if {*map(id, parameters_of(policy.optimizer))}.isdisjoint(map(id, parameters_of(policy.value_optimizer))):
+    """Split an optimiser that holds the whole policy, as PPO's does, into several of its kind. Nothing is stepped twice."""
+    held = [id(parameter) for optimizer in policy.optimizers.values() for parameter in parameters_of(optimizer)]
+    if len(held) == len({*held}):
         return
-    critic = {*split_parameters(policy)[1]}
-    if not critic.isdisjoint(parameters_of(policy.optimizer)):
-        policy.value_optimizer = copy.copy(policy.optimizer)
-    _keep(policy.value_optimizer, critic)
-    _keep(policy.optimizer, {*parameters_of(policy.optimizer)} - critic)
+    sides = split_parameters(policy)
+    for name in policy.network_names[1:]:
+        if not (critic := {*sides[name]}).isdisjoint(parameters_of(policy.optimizer)):
+            setattr(policy, OPTIMIZERS[name], copy.copy(policy.optimizer))
+        _keep(policy.optimizers[name], critic)
+        _keep(policy.optimizer, {*parameters_of(policy.optimizer)} - critic)
 
 
 def set_rate(optimizer: th.optim.Optimizer, rate: float) -> None:
@@ -60,12 +63,12 @@ def move(policy: Any, device: th.device) -> None:
 def layout(policy: ScaledPolicy) -> Layout:
     names: dict[th.Tensor, str] = {parameter: name for name, parameter in policy.named_parameters()}
     return {
-        attribute: (
+        OPTIMIZERS[network]: (
             type(each),
             each.defaults,
             [[names[p] for p in group["params"] if p in names] for group in each.param_groups],
         )
-        for attribute, each in zip(ATTRIBUTES, policy.optimizers.values(), strict=True)
+        for network, each in policy.optimizers.items()
     }
 
 

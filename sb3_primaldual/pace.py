@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from sb3_primaldual.task_change import History
 
 # Unless its size is given, the window grows with the run: old steps mislead while π moves fast, and steady it later.
-FIRST_WINDOW, WINDOW_SHARE = 5_000, 0.25
+FIRST_WINDOW, WINDOW_SHARE, LONGEST_WINDOW = 5_000, 0.25, 65_536
 # Until this age, weights that nobody else has trained hold too little to be worth preserving when a scale moves.
 YOUTH = 2_000
 # Scales are measured again once the age has grown by this factor, or by this many steps.
@@ -37,7 +37,7 @@ class Pace:
         return self.age <= YOUTH
 
     def span(self, clarity: float) -> int:
-        return int(max(FIRST_WINDOW, WINDOW_SHARE * self.age / clarity))
+        return int(min(max(FIRST_WINDOW, WINDOW_SHARE * self.age / clarity), LONGEST_WINDOW))
 
     @property
     def early_share(self) -> float:
@@ -53,8 +53,8 @@ class Pace:
             gain = min(1.0, steps / CLARITY_STEPS)
             self.explained_variance += gain * (max(0.0, explained_variance) - self.explained_variance)
 
-    def decay(self, decay_steps: int | None) -> float:
-        return 1 / math.sqrt(1 + self.age / decay_steps) if decay_steps else 1.0
+    def decay(self, decay_steps: int) -> float:
+        return 1 / math.sqrt(1 + self.age / decay_steps)
 
     def warm_up(self, steps: int, signal: bool) -> float:
         """Move on by ``steps``, and return the share of its rate that π gets."""
@@ -62,7 +62,7 @@ class Pace:
         return self.warmth**2
 
     def disown_edited(self, checksums: dict[str, float]) -> None:
-        for name in [name for name, known in self.own_weights.items() if not math.isclose(known, checksums[name])]:
+        for name in [name for name, own in self.own_weights.items() if not math.isclose(own, checksums.get(name, -1))]:
             del self.own_weights[name]
             self.warmth = 0.0 if name == "pi" else self.warmth
 

@@ -3,9 +3,9 @@
 import copyreg
 import math
 from abc import ABCMeta
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -13,13 +13,14 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.distributions import DiagGaussianDistribution
 from stable_baselines3.common.policies import ActorCriticPolicy
-from stable_baselines3.common.torch_layers import CombinedExtractor, NatureCNN
+from stable_baselines3.common.torch_layers import CombinedExtractor, NatureCNN, create_mlp
 from stable_baselines3.common.type_aliases import Schedule
 from torch import nn
 
 from sb3_primaldual import anatomy, formats
 from sb3_primaldual.distributions import Range
 from sb3_primaldual.observations import parts, tuple_as_dict
+from sb3_primaldual.q_networks import N_COPIES, BoundedGaussianDistribution, QNetworks, action_width
 from sb3_primaldual.randomness import torch_draws_from
 from sb3_primaldual.scales import ActionUnits, Moments, Scales
 
@@ -29,6 +30,8 @@ FEW_INPUTS = 8
 # deviation moves this many times faster, divided by their number. A gait is learnt more slowly that way.
 LOG_STD_PACE = 4
 SMALL_MLP = 1_000_000  # parameters
+FIRST_BOUNDED_LOG_STD = -1.0  # over Q, before the tanh
+OPTIMIZERS = {"pi": "optimizer", "v": "value_optimizer", "q": "q_optimizer"}  # the policy's attribute for each network
 
 
 def first_deviation(n_actions: int) -> float:
@@ -39,7 +42,9 @@ class ScaledPolicy(ActorCriticPolicy):
     """What ``PrimalDualAC`` adds to any actor-critic policy: scales, and an optimiser for V."""
 
     value_optimizer: th.optim.Optimizer
+    q_optimizer: th.optim.Optimizer
     action_units: ActionUnits | None
+    q_net: QNetworks | None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -47,13 +52,17 @@ class ScaledPolicy(ActorCriticPolicy):
 
     def _add_scales(self) -> None:
         self.scales = Scales(self.observation_space, self.normalize_images).to(self.device)
-        self.action_units, self.known_modules = None, list[nn.Module]()
+        self.action_units, self.q_net, self.known_modules = None, None, list[nn.Module]()
         self.scales.attach(self, [])
+
+    @property
+    def network_names(self) -> tuple[str, ...]:
+        return ("pi", "v", "q") if self.q_net else ("pi", "v")
 
     @property
     def optimizers(self) -> dict[str, th.optim.Optimizer]:
         """By the network that each steps."""
-        return {"pi": self.optimizer, "v": self.value_optimizer}
+        return {name: getattr(self, OPTIMIZERS[name]) for name in self.network_names}
 
     def place_scales(self) -> None:
         """Move the scales onto the first layers where it can be done, and follow layers that the user has replaced.
@@ -69,8 +78,8 @@ class ScaledPolicy(ActorCriticPolicy):
                 mean, std, reach = Moments(moments.mean.shape).views()
                 scales.move_observations(key, mean, std, reach, fold=True)
         if self.value_net not in hooked:
-            scales.move_values(1.0, 0.0, None)
-        if self.action_units and self.action_net not in hooked:
+            scales.move_values(1.0, 0.0, self.q_net.heads() if self.q_net else [])
+        if self.action_units and not self.q_net and self.action_net not in hooked:
             self.action_units.centre.zero_()
             self.action_units.radius.fill_(1)
         scales.attach(self, first_layers)
@@ -80,6 +89,13 @@ class ScaledPolicy(ActorCriticPolicy):
         """Also takes the weights of an older release, and those of a policy without scales, such as PPO's."""
         self.place_scales()
         state = formats.upgraded_weights(state_dict)
+        if "action_net.weight" in state and (of_q := any(name.startswith("q_net.") for name in state)) != bool(self.q_net):
+            misfit = state["action_net.weight"].shape != getattr(self.action_net, "weight", th.empty(0)).shape
+            if strict or misfit:
+                critic = "q" if of_q else "v"
+                raise ValueError(
+                    f'These are the weights of a policy over {critic.upper()}. Build the model with critic="{critic}".'
+                )
         # A state dict lists the modules that it came from. One that was put together by hand may be partial on purpose.
         source = getattr(state_dict, "_metadata", None)
         unscaled = Scales(self.observation_space, self.normalize_images).state_dict(prefix="scales.")
@@ -138,7 +154,7 @@ class ScaledPolicy(ActorCriticPolicy):
             return
         for parameter in self.action_net.parameters():
             parameter.data *= 2**-7  # exact, so no two actions swap places
-        critic = {*anatomy.split_parameters(self)[1]}
+        critic = {*anatomy.split_parameters(self)["v"]}
         for layer in (*self.mlp_extractor.modules(), *self.value_net.modules()):
             if type(layer) is nn.Linear and layer.weight in critic:
                 layer.reset_parameters()
@@ -197,6 +213,9 @@ class MlpPolicy(ScaledPolicy):
         bounds, so that their units do not matter.
     :param log_std_init: The initial log deviation of continuous actions. Unset, the deviation is 1.5 over the number of
         actions, from 0.2 to 1. With gSDE, whose noise is a sum over the last hidden layer, its log is -2.
+        Over Q it is that of a normal number whose tanh is the action, and is -1.
+    :param critic: With ``"q"`` it also holds the networks of Q, shaped by ``net_arch``'s ``"qf"`` or else its ``"vf"``.
+        ``PrimalDualAC`` sets this.
     """
 
     def __init__(
@@ -209,39 +228,69 @@ class MlpPolicy(ScaledPolicy):
         *args: Any,
         layer_norm: bool = True,
         scale_actions: bool = True,
+        critic: str = "v",
         **kwargs: Any,
     ) -> None:
         self.layer_norm, self.scale_actions = layer_norm, scale_actions
         if kwargs.get("use_sde"):
             kwargs.setdefault("log_std_init", -2.0)
+        elif critic == "q":
+            kwargs.setdefault("log_std_init", FIRST_BOUNDED_LOG_STD)
         elif isinstance(action_space, spaces.Box):
             kwargs.setdefault("log_std_init", np.log(first_deviation(spaces.flatdim(action_space))).item())
         super().__init__(observation_space, action_space, lr_schedule, net_arch, activation_fn, *args, **kwargs)
         if layer_norm and self.ortho_init:  # normalised features are large from the start
             self.init_weights(self.value_net, gain=0.1)
             if self.scales.keys and anatomy.has_stock_extractors(self):
-                self._draw_first_biases()
-        if scale_actions and isinstance(action_space, spaces.Box) and not self.squash_output:
+                self._draw_first_biases(self.mlp_extractor.children())
+        if critic == "q":
+            self._build_q()
+        elif scale_actions and isinstance(action_space, spaces.Box) and not self.squash_output:
             self.action_units = ActionUnits(action_space)
             self.scales.attach(self, [])
             # gSDE without full_std has one deviation for all the actions.
             self.log_std.data += self.action_units.radius.log().reshape(self.log_std.shape[-1], -1).mean(dim=1)
 
-    def _draw_first_biases(self) -> None:
+    def _build_q(self) -> None:
+        space, shape = self.action_space, self.net_arch
+        widths = shape.get("qf", shape.get("vf", [])) if isinstance(shape, dict) else shape
+        sizes = (self.features_dim, width := action_width(space))
+        if isinstance(space, spaces.Box):
+            sizes, self.action_units = (self.features_dim + width, 1), ActionUnits(space)
+            self.action_dist = BoundedGaussianDistribution(self.action_units)
+            self.action_net = nn.Linear(self.mlp_extractor.latent_dim_pi, 2 * width)
+        copies = [nn.Sequential(*create_mlp(*sizes, widths, self.activation_fn)) for _ in range(N_COPIES)]
+        for layers in copies:
+            self._add_layer_norms(layers, len(layers) - 1)
+            if self.ortho_init:
+                layers.apply(partial(self.init_weights, gain=math.sqrt(2)))
+                self.init_weights(layers[-1], gain=0.1)
+        if self.ortho_init:
+            self.init_weights(self.action_net, gain=0.01)
+            self._draw_first_biases(copies if self.layer_norm and widths else ())
+        self.q_net = QNetworks(copies, space)
+        self.optimizer = self.optimizer_class(self.parameters(), self.optimizer.defaults["lr"], **self.optimizer_kwargs)  # type: ignore[arg-type]
+        self.place_scales()
+
+    def _draw_first_biases(self, bodies: Iterable[nn.Module]) -> None:
         """With no bias, LayerNorm would show the network the direction of an observation and hide its size."""
-        for body in self.mlp_extractor.children():
+        for body in bodies:
             if first := next((layer for layer in body.modules() if isinstance(layer, nn.Linear)), None):
                 nn.init.normal_(first.bias, std=FIRST_BIAS * first.weight.detach().square().sum(dim=1).mean().sqrt().item())
 
     def _build_mlp_extractor(self) -> None:
         super()._build_mlp_extractor()
         for layers in (self.mlp_extractor.policy_net, self.mlp_extractor.value_net):
-            for index, layer in reversed(list(enumerate(layers))):
-                if self.layer_norm and isinstance(layer, nn.Linear):
-                    layers.insert(index + 1, nn.LayerNorm(layer.out_features, elementwise_affine=False))
+            self._add_layer_norms(layers, len(layers))
+
+    def _add_layer_norms(self, layers: nn.Sequential, end: int) -> None:
+        for index, layer in reversed(list(enumerate(layers))[:end]):
+            if self.layer_norm and isinstance(layer, nn.Linear):
+                layers.insert(index + 1, nn.LayerNorm(layer.out_features, elementwise_affine=False))
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
-        return super()._get_constructor_parameters() | {"layer_norm": self.layer_norm, "scale_actions": self.scale_actions}
+        own = {"layer_norm": self.layer_norm, "scale_actions": self.scale_actions} | ({"critic": "q"} if self.q_net else {})
+        return super()._get_constructor_parameters() | own
 
 
 def quicker_on_cpu(policy: nn.Module) -> bool:
@@ -250,9 +299,11 @@ def quicker_on_cpu(policy: nn.Module) -> bool:
 
 
 def default_shape(
-    policy_class: type[ActorCriticPolicy], observation_space: spaces.Space, given: dict[str, Any]
+    policy_class: type[ActorCriticPolicy], observation_space: spaces.Space, given: dict[str, Any], critic: str
 ) -> dict[str, Any]:
     """The ``policy_kwargs`` that a new model falls back on: a wider V where there is more to observe."""
+    if critic == "q":
+        return {"critic": "q", "net_arch": {"pi": [128, 128], "vf": [64, 64], "qf": [128, 128]}}
     plain = policy_class in (MlpPolicy, MultiInputPolicy) and "features_extractor_class" not in given
     boxes = all(isinstance(part, spaces.Box) for part in parts(observation_space).values())
     if plain and boxes and spaces.flatdim(observation_space) > FEW_INPUTS:

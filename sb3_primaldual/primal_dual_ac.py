@@ -4,7 +4,7 @@ import inspect
 import io
 import math
 from collections.abc import Iterable
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self, cast
 
 import numpy as np
 import torch as th
@@ -18,18 +18,23 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedul
 from stable_baselines3.common.utils import check_for_correct_spaces, get_device
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
-from sb3_primaldual import formats, lagrangian, optimizers, policies, saving, settings, upkeep
-from sb3_primaldual.backends import Backends
-from sb3_primaldual.buffers import WindowBuffer
+from sb3_primaldual import critics, formats, lagrangian, optimizers, policies, saving, settings, upkeep
+from sb3_primaldual.backends import Backend, Backends
+from sb3_primaldual.buffers import Terms, WindowBuffer
 from sb3_primaldual.collector import Collector, OuterScales
 from sb3_primaldual.jit import plain_interrupts
-from sb3_primaldual.observations import VecTupleAsDict, observation_bytes
-from sb3_primaldual.pace import Pace
+from sb3_primaldual.novelty import Novelty
+from sb3_primaldual.observations import VecTupleAsDict
+from sb3_primaldual.pace import LONGEST_WINDOW, Pace
 from sb3_primaldual.policies import CnnPolicy, MlpPolicy, MultiInputPolicy, ScaledPolicy
+from sb3_primaldual.q_networks import N_COPIES, QNetworks
 from sb3_primaldual.randomness import TORCH_GENERATOR
 from sb3_primaldual.settings import Derived, ScheduleOf, refuse_unknown
 
 LOGGED_STARTS = 16  # episodes
+# Over Q: the rewards that δ sums, how far the slow copies move in an update, and how often V is updated.
+JUMP, FOLLOWING_SHARE, STEPS_A_FOLLOWING_UPDATE = 3, 0.03, 32
+LONGEST_Q_WINDOW = 500_000
 
 
 class PrimalDualAC(OnPolicyAlgorithm):
@@ -90,11 +95,23 @@ class PrimalDualAC(OnPolicyAlgorithm):
         "MultiInputPolicy": MultiInputPolicy,
     }
     n_steps: Any = Derived(lambda model: settings.usual_n_steps(model.n_envs))
-    gradient_steps: Any = Derived(lambda model: math.ceil(model.n_steps * model.n_envs / 4))
-    window_size: Any = Derived(lambda model: max(1, min(65_536, 2**30 // observation_bytes(model.observation_space))))
+    learning_rate: Any = Derived(lambda model: 1e-3 if model._over_q else 8e-4)
+    value_learning_rate: Any = Derived(lambda model: 1.3e-3)
+    rate_decay_steps: Any = Derived(lambda model: 50_000 if model._over_q else upkeep.V_DECAY_STEPS, unset="auto")
+    gradient_steps: Any = Derived(lambda model: math.ceil(model.n_steps * model.n_envs / (2 if model._over_q else 4)))
+    window_size: Any = Derived(
+        lambda model: settings.steps_that_fit(LONGEST_Q_WINDOW if model._over_q else LONGEST_WINDOW, model.observation_space)
+    )
+    gae_lambda: Any = Derived(lambda model: 0.95)
+    sequence_length: Any = Derived(lambda model: 16)
+    discount_occupancy: Any = Derived(lambda model: True)
+    kl_coef: Any = Derived(lambda model: 2.0)
+    barrier_coef: Any = Derived(lambda model: 0.03)
+    min_std: Any = Derived(lambda model: 0.05)
+    normalize_advantage: Any = Derived(lambda model: True)
     advantage_lambda: Any = Derived(lambda model: model.gae_lambda**7)
     next_value_grad: Any = Derived(lambda model: 0.4 * model._pace.early_share)
-    ent_coef: Any = Derived(lambda model: 0.02 if isinstance(model.action_space, spaces.Box) else 0.0)
+    ent_coef: Any = Derived(settings.usual_ent_coef)
     max_grad_norm: Any = Derived(lambda model: 1.0)
     lr_schedule: Any = ScheduleOf("learning_rate")
     value_lr_schedule: Any = ScheduleOf("value_learning_rate")
@@ -112,24 +129,24 @@ class PrimalDualAC(OnPolicyAlgorithm):
         self,
         policy: str | type[ActorCriticPolicy],
         env: GymEnv | str,
-        learning_rate: float | Schedule = 8e-4,
-        value_learning_rate: float | Schedule = 1.3e-3,
-        rate_decay_steps: int | None = 2000,
+        learning_rate: float | Schedule | None = None,
+        value_learning_rate: float | Schedule | None = None,
+        rate_decay_steps: int | Literal["auto"] | None = "auto",
         n_steps: int | None = None,
         gamma: float = 0.99,
-        gae_lambda: float = 0.95,
+        gae_lambda: float | None = None,
         linear_coef: float = 0.1,
         penalty_coef: float = 1.0,
         next_value_grad: float | None = None,
-        discount_occupancy: bool = True,
-        kl_coef: float = 2.0,
+        discount_occupancy: bool | None = None,
+        kl_coef: float | None = None,
         window_size: int | None = None,
         gradient_steps: int | None = None,
         batch_size: int | None = 128,
-        sequence_length: int = 16,
+        sequence_length: int | None = None,
         ent_coef: float | None = None,
         max_grad_norm: float | None = None,
-        normalize_advantage: bool = True,
+        normalize_advantage: bool | None = None,
         normalize_observation: bool = True,
         normalize_reward: bool = True,
         noise_decay_steps: int | None = 2000,
@@ -146,8 +163,9 @@ class PrimalDualAC(OnPolicyAlgorithm):
         _init_setup_model: bool = True,
         *,
         advantage_lambda: float | None = None,
-        barrier_coef: float = 0.03,
-        min_std: float = 0.05,
+        barrier_coef: float | None = None,
+        min_std: float | None = None,
+        critic: Literal["auto", "v", "q"] = "auto",
         **unknown: Any,
     ) -> None:
         refuse_unknown(unknown, inspect.signature(PrimalDualAC).parameters)
@@ -158,10 +176,10 @@ class PrimalDualAC(OnPolicyAlgorithm):
         super().__init__(
             policy,
             env,
-            learning_rate=learning_rate,
+            learning_rate=learning_rate,  # type: ignore[arg-type]
             n_steps=n_steps,  # type: ignore[arg-type]
             gamma=gamma,
-            gae_lambda=gae_lambda,
+            gae_lambda=gae_lambda,  # type: ignore[arg-type]
             ent_coef=ent_coef,  # type: ignore[arg-type]
             vf_coef=1.0,
             max_grad_norm=max_grad_norm,  # type: ignore[arg-type]
@@ -195,6 +213,7 @@ class PrimalDualAC(OnPolicyAlgorithm):
         self.advantage_lambda = advantage_lambda
         self.barrier_coef = barrier_coef
         self.min_std = min_std
+        self.critic = critic
         self._automatic_device = device == "auto"
         if _init_setup_model:
             self._setup_model()
@@ -204,17 +223,33 @@ class PrimalDualAC(OnPolicyAlgorithm):
         if not self.rollout_buffer.size():  # a callback has emptied it
             return
         upkeep.before_updates(self)
-        window, observe, rng, terms = self.rollout_buffer, self._collector.observations, self._rng, upkeep.terms(self)
-        backend, old_log_std = self._backends.for_training(self.policy, self.verbose), self.policy.gaussian_log_std()
-        batches = window.sample_batches(self.gradient_steps, self.batch_size, self.sequence_length, terms, rng)
+        backend, terms = self._backends.for_training(self.policy, self.verbose), upkeep.terms(self)
+        if self._over_q:  # V then only follows π, so that ``predict_values`` is true
+            logs = self._steps_over_v(backend, terms, math.ceil(self.n_steps * self.n_envs / STEPS_A_FOLLOWING_UPDATE))
+            logs |= self._steps_over_q(backend, terms)
+        else:
+            logs = self._steps_over_v(backend, terms, self.gradient_steps)
+        self._n_updates += self.gradient_steps
+        upkeep.after_updates(self, logs["explained_variance"])
+        for name, value in (logs | {"value_unit": terms.value_unit}).items():
+            self.logger.record(f"train/{name}", value)
+        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
+
+    def _steps_over_v(self, backend: Backend, terms: Terms, n_batches: int) -> dict[str, float]:
+        window, observe, rng, ascends = self.rollout_buffer, self._collector.observations, self._rng, not self._over_q
+        batches = window.sample_batches(n_batches, self.batch_size, self.sequence_length, terms, rng)
+        if novelty := ascends and Novelty.of(self):
+            novelty.add_bonus(batches)
         first_states, episode_steps = window.latest_episodes(LOGGED_STARTS)
         occupancy = (bool(self.discount_occupancy), *lagrangian.occupancy_scale(episode_steps, window.span, terms.gamma))
         gae_lambda, advantage_lambda, n = float(self.gae_lambda), float(self.advantage_lambda), len(batches[0].steps)
-        next_value_grad, max_norms = float(self.next_value_grad), upkeep.max_gradient_norms(self)
+        next_value_grad, old_log_std = float(self.next_value_grad), self.policy.gaussian_log_std()
+        max_norms = upkeep.max_gradient_norms(self, ("pi", "v") if ascends else ("v",))
         d_regularisers = (self.kl_coef / n, -self.ent_coef / n, self.barrier_coef / n)
         # π_old on each minibatch, taken before π moves. On the first, it is π itself.
         olds = [
-            backend.forward(("pi",), observe(slots[:n]), actions, rng, False)[0]["pi"] for _, actions, slots in batches[1:]
+            backend.forward(("pi",), observe(slots[:n]), actions, rng, False)[0]["pi"] if ascends else None
+            for _, actions, slots in batches[1:]
         ]
 
         for (steps, actions, slots), old in zip(batches, [None, *olds], strict=True):
@@ -227,30 +262,59 @@ class PrimalDualAC(OnPolicyAlgorithm):
             # Primal: V descends  linear_coef × ((1−γ) E[V(s₀)] + E[δ])  +  c × E[δ²].
             _, residual, d_linear = lagrangian.linear_terms(steps, values, delta, weight, terms.gamma, *occupancy)
             penalty, d_penalty = lagrangian.penalty_term(steps, len(values), delta_lambda, weight, gae_lambda, next_value_grad)
-            d_values = self.linear_coef * d_linear + self.penalty_coef * d_penalty
+            gain, derivatives = 0.0, {"v": (self.linear_coef * d_linear + self.penalty_coef * d_penalty,)}
 
             # Dual: π ascends  E[δ]  −  kl_coef × KL(π_old ‖ π)  +  ent_coef × entropy  −  barrier_coef × barrier.
-            advantage = lagrangian.lambda_sums(steps, delta, weight, advantage_lambda)
-            gain, d_gain = lagrangian.dual_term(steps, log_prob, old_log_prob, advantage, bool(self.normalize_advantage))
-            d_pi = pi.derivative(old or pi, actions, -d_gain, *d_regularisers)
+            if ascends:
+                advantage = lagrangian.lambda_sums(steps, delta, weight, advantage_lambda)
+                gain, d_gain = lagrangian.dual_term(steps, log_prob, old_log_prob, advantage, bool(self.normalize_advantage))
+                derivatives["pi"] = pi.derivative(old or pi, actions, -d_gain, *d_regularisers)
+                if novelty:
+                    novelty.add_barrier(pi, slots[:n], derivatives["pi"])
 
-            backend.backward(tape, {"pi": d_pi, "v": (d_values,)})
+            backend.backward(tape, derivatives)
             backend.step(max_norms)
-        self._n_updates += len(batches)
         if self.min_std and old_log_std is not None:
             self.policy.finish_log_std_step(old_log_std, self.min_std)
-        logs = dict(
-            zip(lagrangian.DIAGNOSTICS, lagrangian.diagnostics(values, delta_lambda, weight, kl, entropy), strict=True)
-        )
-        upkeep.after_updates(self, logs["explained_variance"])
 
         first_values = backend.forward(("v",), observe(first_states), actions[:1], rng, training=False)[0]["v"]
-        unit = terms.value_unit
+        unit, diagnostics = terms.value_unit, lagrangian.diagnostics(values, delta_lambda, weight, kl, entropy)
+        logs = dict(zip(lagrangian.DIAGNOSTICS, diagnostics, strict=True))
         logs |= {"initial_value": (1 - terms.gamma) * (terms.value_origin + unit * float(first_values.mean()))}
-        logs |= {"residual": unit * residual, "penalty": unit**2 * penalty, "dual_gain": unit * gain, "value_unit": unit}
-        for name, value in logs.items():
-            self.logger.record(f"train/{name}", value)
-        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
+        return logs | {"residual": unit * residual, "penalty": unit**2 * penalty, "dual_gain": unit * gain}
+
+    def _steps_over_q(self, backend: Backend, terms: Terms) -> dict[str, float]:
+        observe, rng, q_net = self._collector.observations, self._rng, cast(QNetworks, self.policy.q_net)
+        max_norms, linear_coef = upkeep.max_gradient_norms(self, ("pi", "q")), lagrangian.Q_LINEAR_SHARE * self.linear_coef
+        log_multiplier, fixed_ent_coef = float(q_net.log_ent_coef), vars(self)["ent_coef"]
+        learns = any(group["lr"] for group in self.policy.q_optimizer.param_groups)
+
+        for steps, actions, slots in self.rollout_buffer.sample_jumps(self.gradient_steps, self.batch_size, JUMP, terms, rng):
+            n, ent_coef = len(steps), math.exp(log_multiplier) if fixed_ent_coef is None else float(fixed_ent_coef)
+            outputs, pi_tape = backend.forward(("pi",), next_states := observe(slots[n:]), actions, rng, training=True)
+            next_actions, entropy = (pi := outputs["pi"]).draw(rng)
+            later, later_tape = backend.forward_q(("q", "slow"), next_states, next_actions)
+            taken, taken_tape = backend.forward_q(("q",), observe(slots[:n]), pi.encode(actions))
+            delta, weight = lagrangian.q_residuals(steps, taken["q"], later["slow"], entropy, ent_coef)
+
+            # Primal: Q descends  linear_coef × E[Q(s′, π) − Q(s, a)]  +  c × E[δ²].
+            gain, d_later, d_taken = lagrangian.q_linear_terms(later["q"], taken["q"])
+            penalty, d_penalty = lagrangian.penalty_term(steps, n, delta, weight, 0.0, 0.0)
+            backend.backward_q(taken_tape, linear_coef * d_taken + self.penalty_coef * d_penalty, 1.0, first=True)
+            d_actions = backend.backward_q(later_tape, d_later, linear_coef, first=False)
+
+            # Dual: π ascends the same  E[Q(s′, π)]  +  ent_coef × entropy, and that multiplier keeps the entropy up.
+            backend.backward(pi_tape, {"pi": pi.draw_derivative(d_actions / -N_COPIES, -ent_coef / n)})
+            backend.step(max_norms)
+            if learns:
+                backend.follow_q(FOLLOWING_SHARE)
+                shortfall = (pi.least_entropy - float(entropy.sum()) / n) / actions.shape[1]
+                log_multiplier = lagrangian.stepped_multiplier(log_multiplier, shortfall if fixed_ent_coef is None else 0.0)
+        q_net.log_ent_coef.fill_(log_multiplier)
+
+        unit = terms.value_unit
+        logs = {"residual": unit * float(delta.mean()), "penalty": unit**2 * penalty / N_COPIES}
+        return logs | {"dual_gain": unit * gain / N_COPIES, "entropy": float(entropy.mean()), "ent_coef": ent_coef}
 
     @plain_interrupts
     def learn(
@@ -289,6 +353,12 @@ class PrimalDualAC(OnPolicyAlgorithm):
 
     # Setting up, and following what the user assigns afterwards
 
+    @property
+    def _over_q(self) -> bool:
+        if self._built:
+            return getattr(self.policy, "q_net", None) is not None
+        return (vars(self).get("_default_shape", {}) | self.policy_kwargs).get("critic") == "q"
+
     @th.inference_mode(False)
     def _setup_model(self) -> None:
         # Checked here, since load() sets attributes without the constructor.
@@ -299,18 +369,22 @@ class PrimalDualAC(OnPolicyAlgorithm):
         settings.check_classes(self.policy_class, self.rollout_buffer_class or WindowBuffer)
         self.policy_class = policies.without_scales(self.policy_class)
         if new:
-            self._default_shape = policies.default_shape(self.policy_class, self.observation_space, self.policy_kwargs)
+            critic, reason = critics.choose(self)
+            self._default_shape = policies.default_shape(self.policy_class, self.observation_space, self.policy_kwargs, critic)
+            if self.verbose >= 1:
+                print(f"Using the Lagrangian over {critic.upper()}: {reason}")
         self._backends, self._collector = Backends(), None
-        first_rates = [settings.first_rate(name, getattr(self, name)) for name in settings.RATES]
+        first_rates = {name: settings.first_rate(rate, getattr(self, rate)) for name, rate in upkeep.RATE_OF.items()}
         with TORCH_GENERATOR:
             self._rng = np.random.default_rng(np.random.randint(2**31))
             # A resumed run that began from the seed again would replay its first episodes.
             self.set_random_seed(None if self.seed is None else (self.seed + self._pace.age) % 2**32)
             self.policy = policies.with_scales(self.policy_class)(
-                *(self.observation_space, self.action_space, lambda _: first_rates[0]),
+                *(self.observation_space, self.action_space, lambda _: first_rates["pi"]),
                 use_sde=self.use_sde,
                 **self._default_shape | self.policy_kwargs,
             )
+        critics.check(self, self.policy)
         self.policy.place_scales()
         if self._automatic_device and policies.quicker_on_cpu(self.policy):
             self.device = th.device("cpu")
@@ -387,8 +461,8 @@ class PrimalDualAC(OnPolicyAlgorithm):
         """Take up a new policy, window or size of window."""
         if (policy := getattr(self.policy, "_orig_mod", self.policy)) is not self._known_policy:  # torch.compile wraps it
             settings.check_policy(policy, self)
-            if not hasattr(policies.adopt(policy), "value_optimizer"):
-                policy.value_optimizer = policy.optimizer
+            for name in policies.adopt(policy).network_names:
+                vars(policy).setdefault(policies.OPTIMIZERS[name], policy.optimizer)
             policy.place_scales()
             optimizers.separate(policy)
             if (kwargs := policies.recipe(policy, self._default_shape | self.policy_kwargs)) is not None:
@@ -426,7 +500,7 @@ class PrimalDualAC(OnPolicyAlgorithm):
     # Saving and loading
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
-        return ["policy", "policy.optimizer", "policy.value_optimizer"], []
+        return ["policy", *(f"policy.{policies.OPTIMIZERS[name]}" for name in self.policy.network_names)], []
 
     def _excluded_save_params(self) -> list[str]:
         rebuilt = ["_rng", "_collector", "_backends", "_known_policy", "_usual_optimizers", "_automatic_device", "_built"]

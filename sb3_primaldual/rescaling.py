@@ -30,7 +30,7 @@ def without_outliers(samples: np.ndarray, one_in: int) -> np.ndarray:
 
 
 def _trainable(layers: list[nn.Linear]) -> bool:
-    return all(layer.weight.requires_grad and layer.bias.requires_grad for layer in layers)
+    return all(parameter.requires_grad for layer in layers for parameter in layer.parameters())
 
 
 def rescale_observations(policy: ScaledPolicy, observations: Any, free: bool) -> None:
@@ -94,6 +94,7 @@ def rescale_values(policy: ScaledPolicy, steps: tuple[np.ndarray, ...], gamma: f
     head: Any = policy.value_net[-1] if isinstance(policy.value_net, nn.Sequential) else policy.value_net
     # What V learnt in a far larger unit, which one huge reward may have set, is noise in the new one.
     free = own and (free or LARGEST_FOLD * unit < float(policy.scales.value_unit))
-    if free or (anatomy.is_plain_linear(head) and _trainable([head])):
-        policy.scales.move_values(unit, shift / (1 - gamma) if far else 0.0, None if free else head)
+    heads = [(head, 1), *(policy.q_net.heads() if policy.q_net else ())]
+    if free or (anatomy.is_plain_linear(head) and _trainable([layer for layer, _ in heads])):
+        policy.scales.move_values(unit, shift / (1 - gamma) if far else 0.0, [] if free else heads)
     return True

@@ -106,7 +106,7 @@ class Scales(nn.Module):
 
         before = self.standardize_features if first_layers else self.standardize_observation
         after = [(policy.value_net, self.to_reward_units)]
-        if policy.action_units:
+        if policy.action_units and not policy.q_net:  # over Q, the distribution does this after its tanh
             after.append((policy.action_net, policy.action_units.to_action_units))
         readers: Any = first_layers or anatomy.extractors(policy)
         self.attached = [(each, before, each.register_forward_pre_hook(before, prepend=True)) for each in readers]
@@ -116,11 +116,13 @@ class Scales(nn.Module):
         moments = self.by_key()
         return map_parts(lambda key, part: moments[key](part) if key in moments else part, inputs[0]), *inputs[1:]
 
-    def standardize_features(self, _layer: nn.Module, inputs: tuple[th.Tensor]) -> th.Tensor:
+    def standardize_features(self, layer: nn.Linear, inputs: tuple[th.Tensor]) -> th.Tensor:
         moments, pieces = self.by_key(), []
         for key, columns in self.columns.items():
-            piece = inputs[0] if len(self.columns) == 1 else inputs[0][..., columns]
+            piece = inputs[0] if columns == slice(0, layer.in_features) else inputs[0][..., columns]
             pieces.append(standardized(piece, *map(th.flatten, moments[key].buffers())) if key in moments else piece)
+        if columns.stop < layer.in_features:  # Q reads the action too
+            pieces.append(inputs[0][..., columns.stop :])
         return pieces[0] if len(pieces) == 1 else th.cat(pieces, dim=-1)
 
     def to_reward_units(self, _head: nn.Module, _inputs: Any, values: th.Tensor) -> th.Tensor:
@@ -140,10 +142,10 @@ class Scales(nn.Module):
             weight *= gain * moments.std.flatten()
 
     @th.no_grad()
-    def move_values(self, unit: float, origin: float, fold_into: nn.Linear | None) -> None:
-        """Set the scales of V. Its last layer, if given, changes so that V stays what it was."""
+    def move_values(self, unit: float, origin: float, fold_into: list[tuple[nn.Linear, int]]) -> None:
+        """Set the scales of V and Q. These last layers change so that a sum of this many of their outputs keeps its value."""
         old_unit, old_origin = float(self.value_unit), float(self.value_origin)
         unit, origin = float(self.value_unit.fill_(unit)), float(self.value_origin.fill_(origin))
-        if fold_into is not None:
-            fold_into.weight *= old_unit / unit
-            fold_into.bias.copy_((old_unit * fold_into.bias.double() + old_origin - origin) / unit)
+        for head, n_summed in fold_into:
+            head.weight.mul_(old_unit / unit)
+            head.bias.copy_((old_unit * head.bias.double() + (old_origin - origin) / n_summed) / unit)

@@ -13,9 +13,10 @@ from gymnasium import spaces
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.utils import FloatSchedule
 
+from sb3_primaldual import critics
 from sb3_primaldual.buffers import WindowBuffer
 from sb3_primaldual.errors import MissingCodeError
-from sb3_primaldual.observations import parts
+from sb3_primaldual.observations import observation_bytes, parts
 
 EQUIVALENTS = {
     "n_epochs": "gradient_steps, the number of minibatch updates after each rollout",
@@ -35,7 +36,7 @@ NO_EQUIVALENT = dict.fromkeys(
 )
 RECURRENT = "{} is recurrent, and PrimalDualAC needs a feed-forward policy. Use VecFrameStack, or sb3-contrib's RecurrentPPO."
 # These shape the policy or the window when the model is built.
-FIXED = {"use_sde", "policy_class", "policy_kwargs", "rollout_buffer_class", "rollout_buffer_kwargs"}
+FIXED = {"critic", "use_sde", "policy_class", "policy_kwargs", "rollout_buffer_class", "rollout_buffer_kwargs"}
 FIXED |= {"observation_space", "action_space"}
 COUNTS = ("n_steps", "window_size", "gradient_steps", "sequence_length")
 OPTIONAL_COUNTS = ("batch_size", "rate_decay_steps", "noise_decay_steps")
@@ -49,11 +50,24 @@ def usual_n_steps(n_envs: int) -> int:
     return max(1, 32 // n_envs)
 
 
-class Derived:
-    """A setting that reads as ``default(model)`` while it is None. It is saved as None, so it follows a new env too."""
+def steps_that_fit(most: int, space: spaces.Space) -> int:
+    return max(1, min(most, 2**30 // observation_bytes(space)))
 
-    def __init__(self, default: Callable[[Any], float]) -> None:
-        self.default = default
+
+def usual_ent_coef(model: Any) -> float:
+    if model._over_q and model._built:
+        return math.exp(model.policy.q_net.log_ent_coef)
+    return 0.02 if isinstance(model.action_space, spaces.Box) else 0.0
+
+
+class Derived:
+    """A setting that reads as ``default(model)`` while it is ``unset``. It is saved so, and follows a new env too."""
+
+    def __init__(self, default: Callable[[Any], float], unset: str | None = None) -> None:
+        self.default, self.unset = default, unset
+
+    def is_unset(self, value: Any) -> bool:
+        return isinstance(value, type(self.unset)) and value == self.unset
 
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
@@ -62,7 +76,7 @@ class Derived:
         if model is None:
             return self
         value = vars(model)[self.name]
-        return self.default(model) if value is None else value
+        return self.default(model) if self.is_unset(value) else value
 
     def __set__(self, model: Any, value: float | None) -> None:
         vars(model)[self.name] = value
@@ -148,8 +162,11 @@ def check_assignment(model: Any, name: str, value: Any) -> None:
         refuse_unknown([name], ())
     if name in FIXED and value != getattr(model, name):
         raise ValueError(f"{name} cannot change once the model is built. Build a new one, and copy this one's parameters.")
-    if name in CHECKED and not (value is None and isinstance(getattr(type(model), name, None), Derived)):
+    derived = getattr(type(model), name, None)
+    if name in CHECKED and not (isinstance(derived, Derived) and derived.is_unset(value)):
         CHECKED[name](name, value)
+        if name in critics.V_SETTINGS and model._over_q:
+            raise ValueError(critics.NOT_OVER_Q.format(name))
 
 
 def check_classes(policy_class: type, buffer_class: Any) -> None:
@@ -164,6 +181,7 @@ def check_classes(policy_class: type, buffer_class: Any) -> None:
 def check_policy(policy: Any, model: Any) -> None:
     """Check a policy that the user has assigned to a built model."""
     check_classes(type(policy), type(model.rollout_buffer))
+    critics.check(model, policy)
     for name in ("observation_space", "action_space", "use_sde"):
         if getattr(policy, name) != getattr(model, name):
             raise ValueError(f"The policy's {name} is {getattr(policy, name)}, and the model's is {getattr(model, name)}.")

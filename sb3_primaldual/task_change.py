@@ -37,8 +37,11 @@ class History:
             series[:] = [*series, value][-EARLIER_BLOCKS - RECENT_BLOCKS :]
         self.checked_at, self.blocks_in_call = age, self.blocks_in_call + 1
 
-    def changed_blocks(self) -> int:
-        """How many of the latest blocks are surely of another task, or 0 if it seems the same."""
+    def changed_blocks(self, within_call: bool = True) -> int:
+        """How many of the latest blocks are surely of another task, or 0 if it seems the same.
+
+        :param within_call: Look past the start of a call. Q loses too much by a false alarm, and adapts by itself.
+        """
         if len(self.errors) < FEWEST_EARLIER_BLOCKS + RECENT_BLOCKS:
             return 0
         # Users change a task between calls, so there it is enough that π has lost a share of what it had gained.
@@ -51,7 +54,7 @@ class History:
         earlier = sorted(self.errors[:-RECENT_BLOCKS])
         surprised = min(self.errors[-RECENT_BLOCKS:]) > SURPRISE * earlier[len(earlier) * 9 // 10]
         # Within a call, a surprise that is no loss is more likely π's own discovery.
-        lost = max(self.levels[-RECENT_BLOCKS:]) < median(self.levels[:-RECENT_BLOCKS])
+        lost = within_call and max(self.levels[-RECENT_BLOCKS:]) < median(self.levels[:-RECENT_BLOCKS])
         return RECENT_BLOCKS - 1 if surprised and (lost or new == RECENT_BLOCKS) else 0
 
     def endings_changed(self, n_blocks: int) -> bool:

@@ -11,6 +11,9 @@ from sb3_primaldual.randomness import torch_draws_from
 from sb3_primaldual.task_change import History, block_rows
 
 LATE_VALUE_CLIP = 10.0
+RATE_OF = {"pi": "learning_rate", "v": "value_learning_rate", "q": "value_learning_rate"}
+V_DECAY_STEPS = 2_000
+Q_RAMP_STEPS = 2_000  # over Q the rates rise during these first steps, which it would otherwise learn by heart
 
 
 def checksums(policy: Any) -> dict[str, float]:
@@ -27,10 +30,10 @@ def terms(model: Any) -> Terms:
     return Terms(float(model.gamma), float(scales.value_unit), float(scales.value_origin), not model.discount_occupancy)
 
 
-def max_gradient_norms(model: Any) -> dict[str, float]:
+def max_gradient_norms(model: Any, networks: tuple[str, ...]) -> dict[str, float]:
     """A gradient that is nearly always clipped draws V to the median of a minibatch's returns, and not to their mean."""
     limit, late = model.max_grad_norm, 0.0 if vars(model)["max_grad_norm"] else 1 - model._pace.early_share
-    return {"pi": limit, "v": limit * (1 + (LATE_VALUE_CLIP - 1) * late)}
+    return {name: limit * (1 + (LATE_VALUE_CLIP - 1) * late * (name == "v")) for name in networks}
 
 
 def before_updates(model: Any) -> None:
@@ -40,12 +43,13 @@ def before_updates(model: Any) -> None:
     if pace.young and pace.own_weights:
         pace.disown_edited(checksums(policy))
     progress = max(model._current_progress_remaining, 0.0)  # the last rollout overshoots the budget
-    given = {name: getattr(model, name) for name in settings.RATES}
+    given = {name: getattr(model, RATE_OF[name]) for name in policy.network_names}
     rates = {
-        name: settings.checked_rate(name, float(rate(progress)) if callable(rate) else rate) for name, rate in given.items()
+        name: settings.checked_rate(RATE_OF[name], float(rate(progress)) if callable(rate) else rate)
+        for name, rate in given.items()
     }
 
-    if any(rates.values()) and (rows := _judge_block(model)) and (n_blocks := pace.history.changed_blocks()):
+    if any(rates.values()) and (rows := _judge_block(model)) and (n_blocks := pace.history.changed_blocks(not model._over_q)):
         _restart(model, n_blocks * rows, all(rates.values()) and pace.history.endings_changed(n_blocks))
         pace = model._pace
     window.span = _span(model, pace.clarity)
@@ -55,18 +59,19 @@ def before_updates(model: Any) -> None:
     if model.normalize_observation or _normalizes_reward(model):
         recall.follow(window, model.n_steps)
     if any(rates.values()) and pace.rescale_due and ((filled == 1 and recall.covers(pace.age)) or pace.young):
-        _rescale(
-            model, {name for name, rate in zip(policy.optimizers, rates.values(), strict=True) if rate} & {*pace.own_weights}
-        )
+        _rescale(model, {name for name, rate in rates.items() if rate} & {*pace.own_weights})
 
-    for (name, rate), optimizer in zip(rates.items(), policy.optimizers.values(), strict=True):
-        rate *= filled * (1.0 if callable(given[name]) else pace.decay(model.rate_decay_steps))
-        if optimizer is not policy.optimizer and model.rate_decay_steps and not callable(given[name]):
-            rate *= pace.clarity
-        if optimizer is policy.optimizer and pace.warmth < 1 and window.buffer_size > model.n_steps:
+    for name, rate in rates.items():
+        rate *= filled
+        if model.rate_decay_steps and not callable(given[name]):
+            own_decay = name == "v" and vars(model)["rate_decay_steps"] == "auto"
+            rate *= pace.decay(V_DECAY_STEPS if own_decay else model.rate_decay_steps) * (pace.clarity if name == "v" else 1.0)
+        if model._over_q and name != "v":
+            rate *= min(1.0, pace.age / Q_RAMP_STEPS)
+        if name == "pi" and pace.warmth < 1 and window.buffer_size > model.n_steps:
             rate *= pace.warm_up(model.n_steps * window.n_envs, _outcomes_differ(window))
-        optimizers.set_rate(optimizer, rate)
-        model.logger.record(f"train/{name}", rate)
+        optimizers.set_rate(policy.optimizers[name], rate)
+        model.logger.record(f"train/{RATE_OF[name]}", rate)
 
 
 def after_updates(model: Any, explained_variance: float) -> None:
@@ -78,7 +83,7 @@ def after_updates(model: Any, explained_variance: float) -> None:
 
 def _span(model: Any, clarity: float) -> int:
     window = model.rollout_buffer
-    if vars(model)["window_size"]:
+    if vars(model)["window_size"] and not model._over_q:
         return window.buffer_size
     return min(window.buffer_size, max(model.n_steps, model._pace.span(clarity) // window.n_envs))
 
@@ -100,12 +105,12 @@ def _rescale(model: Any, own: set[str]) -> None:
     with model._backends.lock:
         policy.place_scales()
         if model.normalize_observation and policy.scales.keys:
-            free = own == {"pi", "v"} and (pace.young or first)
+            free = own == {*policy.network_names} and (pace.young or first)
             rescaling.rescale_observations(policy, outer.current_observations(recall.states(window)), free)
         if _normalizes_reward(model):
             free = pace.young or not pace.has_value_unit
             pace.has_value_unit |= rescaling.rescale_values(
-                policy, recall.rewards(window), float(model.gamma), "v" in own, free
+                policy, recall.rewards(window), float(model.gamma), own >= {*policy.network_names[1:]}, free
             )
 
 
@@ -140,7 +145,10 @@ def _restart(model: Any, rows: int, failing: bool) -> None:
         if failing:
             policy.forget_preferences()
     # V belongs to the old task, so it has nothing to lose when its unit moves.
-    own_weights, warmth = {"v": checksums(policy)["v"]}, float(failing or _outcomes_differ(window))
+    own_weights, warmth = (
+        {name: checksums(policy)[name] for name in policy.network_names[1:]},
+        float(failing or _outcomes_differ(window)),
+    )
     model._pace = Pace(age, history=History(age), own_weights=own_weights, warmth=warmth)
     if model.verbose >= 1:
         print("The task seems to have changed, so the rates and the window start again")

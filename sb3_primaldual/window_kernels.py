@@ -165,6 +165,44 @@ def gather(
 
 
 @kernel
+def gather_jumps(
+    links: np.ndarray,
+    oldest: int,
+    size: int,
+    ring: tuple[np.ndarray, ...],
+    starts: np.ndarray,
+    length: int,
+    gamma: float,
+    value_unit: float,
+    value_origin: float,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """As ``gather``, but each sequence becomes one step, which ends early with its episode or the window.
+
+    The slots are those of every s, then of every s′. Where there is no s′, s stands in for it.
+    """
+    n = len(starts)
+    steps, actions, rows = np.zeros(n, STEP), np.empty((n, ring[0].shape[2]), ring[0].dtype), np.empty(2 * n, np.int64)
+    for t in range(n):
+        step, env, row = steps[t], starts[t, 1], _wrapped(oldest + starts[t, 0], len(links))
+        for j in range(actions.shape[1]):
+            actions[t, j] = ring[0][row, env, j]
+        rows[t] = rows[n + t] = links[row, env].state
+        total, discount = 0.0, 1.0
+        step.unseen, step.next_row = links[row, env].cut == UNSEEN, t
+        for _ in range(min(length, size - starts[t, 0])):
+            link = links[row, env]
+            if link.cut == UNSEEN or link.state != rows[n + t]:
+                break
+            total += discount * ring[2][row, env]
+            if link.next == TERMINATED:
+                discount, rows[n + t] = 0.0, rows[t]
+                break
+            discount, rows[n + t], row = discount * gamma, link.next, _wrapped(row + 1, len(links))
+        step.reward, step.discount = (total + (discount - 1) * value_origin) / value_unit, discount
+    return steps, actions, rows
+
+
+@kernel
 def latest_episodes(links: np.ndarray, n_added: int, most: int) -> tuple[np.ndarray, float]:
     """Return the slots of s₀ of about ``most`` of the latest episodes, and the mean number of their steps in the window."""
     size, n_envs = min(n_added, len(links)), min(links.shape[1], most)

@@ -42,7 +42,7 @@ def test_both_paths_take_the_same_update(seed):
     settings |= {"batch_size": pick(1, 7, 48, None), "sequence_length": pick(1, 5), "max_grad_norm": pick(0.1, np.inf)}
     settings["policy_kwargs"] = {
         "net_arch": {"pi": widths(), "vf": widths()},
-        "activation_fn": pick(nn.ReLU, nn.Tanh),
+        "activation_fn": pick(nn.ReLU, nn.Tanh, nn.ELU, nn.SiLU, nn.GELU, nn.LeakyReLU),
         "layer_norm": pick(True, False),
         "share_features_extractor": pick(True, False),
         "optimizer_kwargs": {"eps": 1e-4, "betas": pick((0.9, 0.999), (0.5, 0.9))},
@@ -84,7 +84,12 @@ class OwnForward(MlpPolicy):
     ("arguments", "change", "reason"),
     [
         ({"policy": OwnForward}, None, "overrides forward()"),
-        ({"policy_kwargs": {"activation_fn": nn.GELU}}, None, "GELU"),
+        ({"policy_kwargs": {"activation_fn": nn.Mish}}, None, "Mish"),
+        (
+            {"policy_kwargs": {"activation_fn": nn.ELU}},
+            lambda policy: setattr(policy.mlp_extractor.value_net[2], "alpha", 2),
+            "ELU",
+        ),
         ({"policy_kwargs": {"optimizer_class": th.optim.SGD}}, None, "SGD"),
         ({"policy_kwargs": {"optimizer_kwargs": {"weight_decay": 0.1}}}, None, "weight_decay"),
         ({}, lambda policy: policy.value_net.register_forward_hook(lambda *_: None), "value_net has a hook"),

@@ -79,10 +79,10 @@ TASKS = {
 SLOW_TASKS = ("a random chain that ends", "500-step chain")
 
 
-def value_error(task, seed, steps=None):
+def value_error(task, seed, steps=None, **settings):
     """The largest error over the states of the last 5,000 steps, as a share of the largest value."""
     env = TASKS[task]()
-    model = PrimalDualAC("MlpPolicy", env, seed=seed).learn(steps or (100_000 if task in SLOW_TASKS else 30_000))
+    model = PrimalDualAC("MlpPolicy", env, seed=seed, **settings).learn(steps or (100_000 if task in SLOW_TASKS else 30_000))
     with th.no_grad():
         exact = env.mdp.evaluate(model.policy.get_distribution(th.as_tensor(env.features)).distribution.probs.numpy())
     visited = np.unique(env.visits[-5000:])

@@ -8,6 +8,8 @@ from sb3_primaldual.backends.compiled.backend import CompiledBackend
 from sb3_primaldual.backends.compiled.eligibility import NotCompilable, Watch
 from sb3_primaldual.backends.protocol import Backend
 
+__all__ = ["Backend", "Backends"]
+
 
 class Backends:
     """Gives the compiled back end where it computes exactly what a policy now would, and otherwise the general one."""

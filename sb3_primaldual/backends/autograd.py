@@ -9,14 +9,15 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common import distributions as sb3
-from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.policies import ActorCriticPolicy, BaseModel
 from stable_baselines3.common.torch_layers import NatureCNN
 from stable_baselines3.common.utils import obs_as_tensor
 
 from sb3_primaldual.anatomy import forget_graph, split_parameters
 from sb3_primaldual.backends.protocol import clip_factors
-from sb3_primaldual.distributions import Categorical, Gaussian, Reported
+from sb3_primaldual.distributions import BoundedGaussian, Categorical, Gaussian, Reported
 from sb3_primaldual.errors import DivergenceError
+from sb3_primaldual.q_networks import BoundedGaussianDistribution
 from sb3_primaldual.randomness import torch_draws_from
 
 STOCK_DISTRIBUTIONS = (
@@ -43,7 +44,7 @@ class AutogradBackend:
         return self.policy.action_range()
 
     @cached_property
-    def sides(self) -> tuple[list[th.Tensor], ...]:
+    def sides(self) -> dict[str, list[th.Tensor]]:
         with self.lock:
             return split_parameters(self.policy)
 
@@ -79,7 +80,8 @@ class AutogradBackend:
         parts = found if isinstance(found, list) else [found]
         if type(found) is th.distributions.Normal:
             tensors = found.loc[:n_rows].flatten(1), found.scale[:n_rows].flatten(1).log()
-            return Gaussian(self.action_range, *map(_array, tensors)), tensors
+            kind = BoundedGaussian if isinstance(self.policy.action_dist, BoundedGaussianDistribution) else Gaussian
+            return kind(self.action_range, *map(_array, tensors)), tensors
         if type(found) is th.distributions.Bernoulli:  # each switch is a choice of two
             logits, sizes = th.stack([th.zeros_like(found.logits), found.logits], -1).flatten(1), [2] * found.logits.shape[1]
         elif all(type(part) is th.distributions.Categorical and part.logits.ndim == 2 for part in parts):
@@ -103,29 +105,53 @@ class AutogradBackend:
             tensor = tensor.contiguous(memory_format=th.channels_last)
 
         with self._pass(rng, training):
+            if training:
+                policy.zero_grad()
             forget_graph(policy)
             values, log_prob, entropy = policy.evaluate_actions(tensor, padded)
             pi, tensors = self._last_distribution(n_steps)
             forget_graph(policy)
             values = (values.reshape(n_rows, -1) - policy.scales.value_origin) / policy.scales.value_unit
             stock = getattr(policy.evaluate_actions, "__func__", None) is ActorCriticPolicy.evaluate_actions
-            if not (stock and type(policy.action_dist) in STOCK_DISTRIBUTIONS and entropy is not None):
+            if not (policy.q_net or (stock and type(policy.action_dist) in STOCK_DISTRIBUTIONS and entropy is not None)):
                 told = [each.flatten()[:n_steps] for each in (log_prob, entropy) if each is not None]
                 pi, tensors = Reported(_array(told[0]), None if entropy is None else _array(told[1]), pi), (*told, *tensors)
         return {"pi": pi, "v": _array(values)}, {"pi": tensors, "v": (values,)}
 
     def backward(self, tape: Any, derivatives: dict[str, Any]) -> None:
-        self.policy.zero_grad()
         pairs = [pair for name, arrays in derivatives.items() for pair in zip(tape[name], arrays, strict=True)]
         if pairs := [(output, th.as_tensor(array).to(output)) for output, array in pairs if output.requires_grad]:
             th.autograd.backward(*zip(*pairs, strict=True))
 
+    def forward_q(self, networks: Collection[str], observations: Any, actions: np.ndarray) -> tuple[dict[str, Any], Any]:
+        policy, inputs = self.policy, th.tensor(actions, device=self.device, requires_grad=True)
+        with self.lock, th.enable_grad():
+            features = BaseModel.extract_features(
+                policy, obs_as_tensor(observations, self.device), policy.vf_features_extractor
+            )
+            outputs = {name: policy.q_net(features, inputs, name) for name in networks}
+        return {name: _array(values) for name, values in outputs.items()}, (inputs, outputs["q"])
+
+    def backward_q(self, tape: Any, d_values: np.ndarray, share: float, first: bool) -> Any:
+        (actions, values), parameters = tape, [each for each in self.sides["q"] if each.requires_grad]
+        d_actions, *grads = th.autograd.grad(values, [actions, *parameters], th.as_tensor(d_values).to(values))
+        for parameter, grad in zip(parameters, grads, strict=True):
+            parameter.grad = share * grad if first else parameter.grad + share * grad
+        return _array(d_actions)
+
+    @th.no_grad()
+    def follow_q(self, share: float) -> None:
+        q_net = self.policy.q_net
+        for slow, fast in zip(*(each.state_dict().values() for each in (q_net.slow, q_net.q)), strict=True):
+            slow.lerp_(fast, share)
+
     def step(self, max_norms: dict[str, float]) -> None:
-        sides = [[each.grad for each in side if each.grad is not None] for side in self.sides]
+        limits = max_norms | ({"shared": max_norms["pi"]} if "pi" in max_norms else {})
+        sides = [[each.grad for each in self.sides[name] if each.grad is not None] for name in limits]
         norms = [float(th.nn.utils.get_total_norm(grads)) for grads in sides]
-        factors = clip_factors(norms, [max_norms[name] for name in ("pi", "v", "pi")])
+        factors = clip_factors(norms, list(limits.values()))
         for grads, factor in zip(sides, factors, strict=True):
             for grad in grads if factor < 1 else ():
                 grad.mul_(factor)
-        for optimizer in self.policy.optimizers.values():
-            optimizer.step()
+        for name in max_norms:
+            self.policy.optimizers[name].step()

@@ -35,8 +35,17 @@ class Backend(Protocol):
     def backward(self, tape: Any, derivatives: dict[str, Any]) -> None:
         """Set the gradient of each parameter, given the loss's derivatives in the outputs."""
 
+    def forward_q(self, networks: Collection[str], observations: Any, actions: np.ndarray) -> tuple[dict[str, Any], Any]:
+        """Return rows × copies of ``"q"`` or of its ``"slow"`` copies, and a tape. π's ``Drawable`` writes the actions."""
+
+    def backward_q(self, tape: Any, d_values: np.ndarray, share: float, first: bool) -> Any:
+        """Add ``share`` of this pass's gradient to Q's, which the ``first`` pass sets. A later one returns that in the actions."""
+
     def step(self, max_norms: dict[str, float]) -> None:
-        """Clip each network's gradient, with π's limit for what they share, and step each of the policy's optimisers."""
+        """Clip the gradient of each network named, with π's limit for what π and V share, and step its optimiser."""
+
+    def follow_q(self, share: float) -> None:
+        """Move the slow copies this share of the way to Q."""
 
 
 def clip_factors(norms: list[float], limits: list[float]) -> list[float]:

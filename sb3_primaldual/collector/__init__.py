@@ -16,6 +16,7 @@ from sb3_primaldual.collector.noise import FadingNoise, add_excess
 from sb3_primaldual.collector.recall import Recall
 from sb3_primaldual.collector.resets import ResetWatch
 from sb3_primaldual.collector.vec_normalize import OuterScales
+from sb3_primaldual.q_networks import BoundedGaussianDistribution
 from sb3_primaldual.randomness import torch_draws_from
 
 SHORTEST_SDE_PERIOD = 16  # steps; gSDE's noise would be white if short rollouts resampled it
@@ -49,7 +50,9 @@ class Collector:
             if observed or n_steps == 0:  # a callback may have changed the policy or reset the env
                 policy = model.policy
                 backend = backends.for_acting(policy)
-                noise = self.noise if type(policy.action_dist) is DiagGaussianDistribution else None
+                noise = (
+                    self.noise if type(policy.action_dist) in (DiagGaussianDistribution, BoundedGaussianDistribution) else None
+                )
                 self._follow_resets(model)
             if model.use_sde:
                 self._age_sde(policy, model.sde_sample_freq, n_rollout_steps)

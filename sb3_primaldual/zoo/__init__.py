@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from sb3_primaldual.zoo.entries import HYPERPARAMS_FOLDER, find_conf_file
-from sb3_primaldual.zoo.manager import preprocess_hyperparams, read_hyperparameters
+from sb3_primaldual.zoo.manager import critic_of, preprocess_hyperparams, read_hyperparameters
 from sb3_primaldual.zoo.search_space import convert_params, sample_params
 lazy from sb3_primaldual import PrimalDualAC
 
@@ -38,6 +38,7 @@ def _extend_manager(exp_manager: ModuleType) -> None:
         return
     manager = exp_manager.ExperimentManager
     zoo_init, zoo_read, zoo_preprocess = manager.__init__, manager.read_hyperparameters, manager._preprocess_hyperparams
+    zoo_objective = manager.objective
 
     @functools.wraps(zoo_init)
     def init(self: Any, *args: Any, **kwargs: Any) -> None:
@@ -56,7 +57,14 @@ def _extend_manager(exp_manager: ModuleType) -> None:
             return preprocess_hyperparams(self, hyperparams, zoo_preprocess)
         return zoo_preprocess(self, hyperparams)
 
+    @functools.wraps(zoo_objective)
+    def objective(self: Any, trial: Any) -> float:
+        if self.algo == ALGO:
+            trial.set_user_attr("critic", critic_of(self))
+        return zoo_objective(self, trial)
+
     manager.__init__, manager.read_hyperparameters, manager._preprocess_hyperparams = init, read, preprocess
+    manager.objective = objective
     exp_manager.HYPERPARAMS_CONVERTER[ALGO] = convert_params
     exp_manager.HYPERPARAMS_SAMPLER[ALGO] = sample_params
 

@@ -3,6 +3,8 @@
 import importlib
 from collections import OrderedDict
 from collections.abc import Callable
+from contextlib import closing
+from functools import cache
 from pathlib import Path
 from pprint import pprint
 from typing import Any
@@ -11,6 +13,7 @@ lazy from rl_zoo3.exp_manager import ExperimentManager
 
 from sb3_primaldual.zoo.entries import choose_entry, read_entries, refuse_near_miss
 from sb3_primaldual.zoo.hyperparams import build_rates, resolve_entry
+lazy from sb3_primaldual import PrimalDualAC
 lazy from sb3_primaldual.settings import RATES
 
 
@@ -43,6 +46,13 @@ def preprocess_hyperparams(
     others = {key: value for key, value in hyperparams.items() if key not in rates}
     others, *wrappers_and_callbacks = zoo_preprocess(manager, others)
     return others | rates, *wrappers_and_callbacks
+
+
+@cache
+def critic_of(manager: ExperimentManager) -> str:
+    """The critic that the entry gets before any tuning. A trial that drew a setting of V would otherwise change it."""
+    with closing(manager.create_envs(1, no_log=True)) as env:
+        return "q" if PrimalDualAC(env=env, device="cpu", **manager._hyperparams).policy.q_net else "v"
 
 
 def config_record(hyperparams: dict[str, Any]) -> dict[str, Any]:

@@ -8,10 +8,11 @@ import torch as th
 from gymnasium import spaces
 
 from sb3_primaldual.backends.compiled import adam, mlp
-from sb3_primaldual.backends.compiled.eligibility import Layer, NotCompilable, check_optimizer, read_layers
+from sb3_primaldual.backends.compiled.eligibility import read_layers
 from sb3_primaldual.backends.compiled.inputs import Inputs, choice_edges
+from sb3_primaldual.backends.compiled.network import Network
 from sb3_primaldual.backends.protocol import clip_factors
-from sb3_primaldual.distributions import Categorical, Gaussian
+from sb3_primaldual.distributions import BoundedGaussian, Categorical, Gaussian
 from sb3_primaldual.errors import DivergenceError
 from sb3_primaldual.jit import kernel
 from sb3_primaldual.observations import batch_shape
@@ -27,54 +28,11 @@ def _affine(x: np.ndarray, scale: np.ndarray, shift: np.ndarray) -> np.ndarray:
     return out
 
 
-def _state_addresses(optimizer: th.optim.Optimizer) -> list[int]:
-    return [value.data_ptr() for state in optimizer.state.values() for value in state.values()]
-
-
-class Network:
-    """One MLP: its layers, their gradients and its optimiser's state."""
-
-    def __init__(self, layers: list[Layer], extra_parameters: list[th.Tensor]) -> None:
-        self.parameters = [*(tensor for linear, _, _ in layers for tensor in (linear.weight, linear.bias)), *extra_parameters]
-        self.grads = {parameter: th.zeros_like(parameter) for parameter in self.parameters}
-        self.layers = np.zeros(len(layers), mlp.LAYER)
-        for index, (linear, eps, activation) in enumerate(layers):
-            tensors = (linear.weight, linear.bias, self.grads[linear.weight], self.grads[linear.bias])
-            self.layers[index] = (*linear.weight.shape[::-1], activation, *map(th.Tensor.data_ptr, tensors), eps)
-        self.adam_addresses: list[int] | None = None
-
-    def bind(self, optimizer: th.optim.Optimizer) -> None:
-        """Point the Adam kernel at the optimiser's own state, which ``load_state_dict`` replaces."""
-        check_optimizer(optimizer, self.parameters)
-        self.group = optimizer.param_groups[0]
-        for parameter in self.parameters:
-            if parameter.grad is not self.grads[parameter]:  # zero_grad() drops it
-                parameter.grad = self.grads[parameter]
-        if self.adam_addresses == _state_addresses(optimizer):
-            return
-        records, storage = np.zeros(len(self.parameters), adam.PARAMETER), []
-        for index, parameter in enumerate(self.parameters):
-            state = optimizer.state[parameter]
-            if not state:
-                state["step"] = th.zeros((), dtype=th.float32)
-                state["exp_avg"], state["exp_avg_sq"] = th.zeros_like(parameter), th.zeros_like(parameter)
-            tensors = (parameter, self.grads[parameter], state["exp_avg"], state["exp_avg_sq"], state["step"])
-            plain = all(tensor.is_cpu and tensor.dtype == th.float32 and tensor.is_contiguous() for tensor in tensors)
-            if not plain or any(tensor.shape != parameter.shape for tensor in tensors[:-1]):
-                raise NotCompilable("the optimiser's state does not match its parameters")
-            records[index] = (parameter.numel(), *map(th.Tensor.data_ptr, tensors))
-            storage += [tensor.detach() for tensor in tensors]
-        self.adam_records, self.adam_addresses, self.adam_storage = records, _state_addresses(optimizer), storage
-
-    def step(self, grad_scale: float) -> None:
-        group = self.group
-        adam.step(self.adam_records, grad_scale, *map(float, (group["lr"], *group["betas"], group["eps"])))
-
-
 class CompiledBackend:
     def __init__(self, policy: Any) -> None:
         layers, space = read_layers(policy), policy.action_space
         self.continuous = isinstance(space, spaces.Box)
+        self.bounded = self.continuous and policy.q_net is not None
         extras = {"pi": [policy.log_std]} if self.continuous else {}
         self.networks = {name: Network(each, extras.get(name, [])) for name, each in layers.items()}
         self.inputs = Inputs(policy.observation_space, policy.scales.by_key())
@@ -93,10 +51,12 @@ class CompiledBackend:
             self.edges = choice_edges(space)
 
     def bind(self, optimizers: dict[str, th.optim.Optimizer]) -> None:
-        for name, network in self.networks.items():
-            network.bind(optimizers[name])
+        for name, optimizer in optimizers.items():
+            self.networks[name].bind(optimizer)
 
-    def _distribution(self, outputs: np.ndarray) -> Categorical | Gaussian:
+    def _distribution(self, outputs: np.ndarray) -> Categorical | Gaussian | BoundedGaussian:
+        if self.bounded:
+            return BoundedGaussian(self.range, outputs[:, : self.n_draws].copy(), outputs[:, self.n_draws :] + self.log_std)
         if self.continuous:
             return Gaussian(self.range, _affine(outputs, self.radius, self.centre), self.log_std.copy())
         return Categorical(self.edges, outputs)
@@ -143,12 +103,37 @@ class CompiledBackend:
 
     def backward(self, tape: Any, derivatives: dict[str, Any]) -> None:
         for name, (d_outputs, *others) in derivatives.items():
-            if name == "pi" and self.continuous:
+            if name == "pi" and self.bounded:
+                d_outputs, self.d_log_std[:] = np.concatenate([d_outputs, *others], axis=1), others[0].sum(axis=0)
+            elif name == "pi" and self.continuous:
                 d_outputs, self.d_log_std[:] = d_outputs * self.radius, others[0]
             mlp.backward(self.networks[name].layers, *tape.pop(name), d_outputs.astype(np.float32), 1.0, False, 0)
 
+    def forward_q(self, networks: Collection[str], observations: Any, actions: np.ndarray) -> tuple[dict[str, Any], Any]:
+        inputs = np.concatenate([self.inputs(observations), actions], axis=1) if self.bounded else self.inputs(observations)
+        passes = {name: [mlp.forward(layers, inputs) for layers in self.networks[name].copies] for name in networks}
+        outputs = {
+            name: np.concatenate([out if self.bounded else np.vecdot(out, actions)[:, None] for out, _ in copies], axis=1)
+            for name, copies in passes.items()
+        }
+        return outputs, (inputs, actions, passes["q"])
+
+    def backward_q(self, tape: Any, d_values: np.ndarray, share: float, first: bool) -> Any:
+        (inputs, actions, passes), d_actions = tape, 0
+        n_read = self.n_draws if self.bounded and not first else 0
+        for layers, (outputs, memory), column in zip(self.networks["q"].copies, passes, d_values.T, strict=True):
+            d_value = column[:, None].astype(np.float32)
+            d_read = mlp.backward(
+                layers, inputs, memory, d_value if self.bounded else d_value * actions, share, not first, n_read
+            )
+            d_actions += d_read if self.bounded else d_value * outputs
+        return d_actions
+
+    def follow_q(self, share: float) -> None:
+        self.networks["slow"].follow(self.networks["q"], share)
+
     def step(self, max_norms: dict[str, float]) -> None:
-        networks, limits = self.networks.values(), [max_norms[name] for name in self.networks]
+        networks, limits = [self.networks[name] for name in max_norms], list(max_norms.values())
         factors = clip_factors([adam.gradient_norm(network.adam_records) for network in networks], limits)
         for network, factor in zip(networks, factors, strict=True):
             network.step(factor)

@@ -23,6 +23,7 @@ from sb3_primaldual.anatomy import has_stock_extractors
 from sb3_primaldual.backends.compiled import mlp
 from sb3_primaldual.observations import parts
 from sb3_primaldual.policies import ScaledPolicy
+from sb3_primaldual.q_networks import BoundedGaussianDistribution, QNetworks
 from sb3_primaldual.scales import ActionUnits, Moments, Scales
 
 POLICY_METHODS = (
@@ -30,8 +31,14 @@ POLICY_METHODS = (
     *("extract_features", "_get_action_dist_from_latent", "obs_to_tensor", "predict"),
 )
 ACTIVATIONS: dict[type, int] = {nn.ReLU: mlp.RELU, nn.Tanh: mlp.TANH, nn.Identity: mlp.IDENTITY}
+ACTIVATIONS |= {nn.ELU: mlp.ELU, nn.SiLU: mlp.SILU, nn.GELU: mlp.GELU, nn.LeakyReLU: mlp.LEAKY_RELU}
+ACTIVATION_OPTIONS = {
+    "alpha": 1.0,
+    "negative_slope": 0.01,
+    "approximate": "none",
+}  # torch's defaults, which the kernels assume
 MODULES = {*ACTIVATIONS, nn.Linear, nn.LayerNorm, nn.Sequential, nn.Flatten, nn.ModuleList, nn.ModuleDict}
-MODULES |= {FlattenExtractor, CombinedExtractor, MlpExtractor, Scales, Moments, ActionUnits}
+MODULES |= {FlattenExtractor, CombinedExtractor, MlpExtractor, Scales, Moments, ActionUnits, QNetworks}
 DISTRIBUTIONS = (CategoricalDistribution, MultiCategoricalDistribution, DiagGaussianDistribution)
 HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 GLOBAL_HOOKS = [getattr(torch_module, f"_global{name}") for name in HOOKS]
@@ -50,6 +57,11 @@ def _require(condition: Any, reason: str) -> None:
         raise NotCompilable(reason)
 
 
+def _has_kernel(activation: nn.Module) -> bool:
+    usual = all(vars(activation).get(name, value) == value for name, value in ACTIVATION_OPTIONS.items())
+    return usual and type(activation) in ACTIVATIONS
+
+
 def _layers(modules: Iterable[nn.Module], width: int, n_outputs: int) -> list[Layer]:
     """Group modules as Linear, LayerNorm, activation. The sizes must fit, since the kernels check no bounds."""
     layers: list[Layer] = []
@@ -62,7 +74,7 @@ def _layers(modules: Iterable[nn.Module], width: int, n_outputs: int) -> list[La
             width = len(module.bias)
         elif linear and plain_norm and not (eps or activation):
             layers[-1] = (linear, cast(nn.LayerNorm, module).eps, activation)
-        elif linear and type(module) in ACTIVATIONS and not activation:
+        elif linear and _has_kernel(module) and not activation:
             layers[-1] = (linear, eps, ACTIVATIONS[type(module)])
         else:
             raise NotCompilable(f"{module} has no kernel in that place")
@@ -73,6 +85,8 @@ def _layers(modules: Iterable[nn.Module], width: int, n_outputs: int) -> list[La
 def _stock_distribution(policy: Any) -> bool:
     """Whether ``action_dist`` is what SB3 builds for this action space, with no method or size replaced."""
     found = policy.action_dist
+    if policy.q_net and policy.q_net.continuous:
+        return type(found) is BoundedGaussianDistribution and vars(found).keys() <= {"action_dim", "units", "distribution"}
     if type(found) not in DISTRIBUTIONS:
         return False
     expected = make_proba_distribution(policy.action_space)
@@ -80,8 +94,8 @@ def _stock_distribution(policy: Any) -> bool:
     return type(found) is type(expected) and settings == vars(expected) and not policy.squash_output
 
 
-def read_layers(policy: Any) -> dict[str, list[Layer]]:
-    """Return the layers of each network, or raise ``NotCompilable``."""
+def read_layers(policy: Any) -> dict[str, list[list[Layer]]]:
+    """Return the layers of each copy of each network, or raise ``NotCompilable``."""
     _require(not numba.config.DISABLE_JIT, "NUMBA_DISABLE_JIT is set")
     _require(isinstance(policy, ScaledPolicy), f"the policy is a {type(policy).__name__}")
     for name in POLICY_METHODS:
@@ -111,14 +125,23 @@ def read_layers(policy: Any) -> dict[str, list[Layer]]:
         _require(not (parameter._backward_hooks or parameter._post_accumulate_grad_hooks), f"{name} has a hook")
 
     n_inputs, n_outputs = spaces.flatdim(space), spaces.flatdim(policy.action_space)
-    actor = _layers([*policy.mlp_extractor.policy_net, policy.action_net], n_inputs, n_outputs)
-    critic = _layers([*policy.mlp_extractor.value_net, policy.value_net], n_inputs, 1)
-    tensors = [tensor.data_ptr() for linear, _, _ in actor + critic for tensor in (linear.weight, linear.bias)]
+    bounded = bool(policy.q_net and policy.q_net.continuous)
+    networks = {
+        "pi": [_layers([*policy.mlp_extractor.policy_net, policy.action_net], n_inputs, n_outputs * (1 + bounded))],
+        "v": [_layers([*policy.mlp_extractor.value_net, policy.value_net], n_inputs, 1)],
+    }
+    if policy.q_net:
+        sizes = (n_inputs + n_outputs, 1) if bounded else (n_inputs, n_outputs)
+        networks |= {name: [_layers(each, *sizes) for each in getattr(policy.q_net, name)] for name in ("q", "slow")}
+        shapes = [[[linear.weight.shape for linear, _, _ in each] for each in networks[name]] for name in ("q", "slow")]
+        _require(shapes[0] == shapes[1], "Q and its slow copies differ in shape")
+    copies = list(chain.from_iterable(networks.values()))
+    tensors = [tensor.data_ptr() for layers in copies for linear, _, _ in layers for tensor in (linear.weight, linear.bias)]
     _require(len(set(tensors)) == len(tensors), "layers share weights")
     if isinstance(policy.action_space, spaces.Box):
         _require(policy.log_std.shape == (n_outputs,), "log_std has another shape")
-    _require({actor[0][0], critic[0][0]} == {*policy.scales.first_layers}, "the first layers have changed")
-    return {"pi": actor, "v": critic}
+    _require({layers[0][0] for layers in copies} == {*policy.scales.first_layers}, "the first layers have changed")
+    return networks
 
 
 def check_optimizer(optimizer: Any, parameters: list[th.Tensor]) -> None:
@@ -146,12 +169,14 @@ class Watch:
         self.empty, self.filled = [table for table in tables if not table], [table for table in tables if table]
         self.copies = list(map(dict, self.filled))
         self.attributes = list(map(vars, modules))
+        self.options = [(table, name) for table in self.attributes for name in ACTIVATION_OPTIONS if name in table]
         self.members = [table.values() for module in modules for table in (module._parameters, module._buffers) if table]
         self.snapshot = self.observe()
 
     def observe(self) -> Any:
         return (
             sum(map(len, self.attributes)),
+            [table.get(name) for table, name in self.options],
             len(attributes := vars(self.distribution)) - ("distribution" in attributes),
             [*map(id, chain.from_iterable(self.members))],
             [*map(th.Tensor.data_ptr, self.tensors)],
