@@ -9,14 +9,12 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3_primaldual.errors import DivergenceError
-from sb3_primaldual.jit import inner_kernel, kernel
+from sb3_primaldual.jit import kernel
 
 # The barrier on a bounded action is this times its squared mean, in half ranges from the middle.
 MEAN_BARRIER = 2.0
 HALF_LOG_2PI = 0.5 * np.log(2 * np.pi)
-INSIDE = 1 - 2**-20  # a squashed action on a bound counts as this, where its density is finite
-# The least entropy that the Lagrangian over Q allows: of each action from -1 to 1, and as a share of a uniform choice's.
-LEAST_ENTROPY, LEAST_SHARE_OF_ENTROPY = -0.7, 0.2
+LEAST_SHARE_OF_ENTROPY = 0.2  # of a uniform choice's: the least that the Lagrangian over Q allows
 
 
 class Distribution(Protocol):
@@ -269,73 +267,6 @@ class Gaussian:
 
     def derivative(self, old: Self, actions: np.ndarray, *d_terms: Any) -> tuple[np.ndarray, ...]:
         return _backward_gaussian(self.mean, self.log_std, old.mean, old.log_std, self.limits.barrier, actions, *d_terms)
-
-
-@inner_kernel
-def _log_density(action: float, mean: float, log_std: float, low: float, high: float) -> float:
-    squashed = min(max((2 * np.float64(action) - low - high) / (high - low), -INSIDE), INSIDE)
-    z = (np.arctanh(squashed) - mean) * np.exp(-np.float64(log_std))
-    return -0.5 * z * z - log_std - HALF_LOG_2PI - np.log((1 - squashed * squashed) * (high - low) / 2)
-
-
-@kernel
-def _sample_bounded(
-    mean: np.ndarray, log_std: np.ndarray, noise: np.ndarray, mode: bool, bounds: np.ndarray
-) -> tuple[Any, ...]:
-    actions, log_prob, finite = np.empty(mean.shape, bounds.dtype), np.zeros(len(mean), np.float32), True
-    for i in range(len(mean)):
-        for j in range(mean.shape[1]):
-            low, high = np.float64(bounds[0, j]), np.float64(bounds[1, j])
-            normal = np.float64(mean[i, j] if mode else mean[i, j] + noise[i, j] * np.exp(log_std[i, j]))
-            actions[i, j] = min(max((low + high) / 2 + (high - low) / 2 * np.tanh(normal), low), high)
-            # Of the action as the window rounds it, so that its importance weight starts at 1.
-            log_prob[i] += 0.0 if mode else _log_density(np.float32(actions[i, j]), mean[i, j], log_std[i, j], low, high)
-            finite &= np.isfinite(normal)
-    return actions, log_prob, finite
-
-
-@kernel
-def _evaluate_bounded(mean: np.ndarray, log_std: np.ndarray, actions: np.ndarray, bounds: np.ndarray) -> np.ndarray:
-    log_prob = np.zeros(len(actions))
-    for i in range(len(actions)):
-        for j in range(mean.shape[1]):
-            low, high = np.float64(bounds[0, j]), np.float64(bounds[1, j])
-            log_prob[i] += _log_density(actions[i, j], mean[i, j], log_std[i, j], low, high)
-    return log_prob
-
-
-class BoundedGaussian:
-    """tanh of independent normal numbers, stretched to the bounds. Q reads actions, and their entropy, from -1 to 1."""
-
-    def __init__(self, limits: Range, mean: np.ndarray, log_std: np.ndarray) -> None:
-        self.limits, self.mean, self.log_std = limits, mean, log_std
-        self.least_entropy = LEAST_ENTROPY * mean.shape[1]
-
-    def sample(self, normal: np.ndarray, mode: bool) -> tuple[np.ndarray, ...]:
-        """Return the actions, the actions for the environment and their log-probabilities."""
-        actions, log_prob, finite = _sample_bounded(self.mean, self.log_std, normal, mode, self.limits.bounds)
-        if not finite:
-            raise DivergenceError("the policy's output")
-        return actions, actions.copy(), log_prob
-
-    def terms(self, old: Self, actions: np.ndarray) -> tuple[np.ndarray, ...]:
-        """This π never ascends V, which needs the log-probability alone."""
-        log_prob = _evaluate_bounded(self.mean, self.log_std, actions, self.limits.bounds)
-        return log_prob, log_prob, np.zeros(len(actions)), -log_prob
-
-    def encode(self, actions: np.ndarray) -> np.ndarray:
-        low, high = self.limits.bounds
-        return ((actions - (low / 2 + high / 2)) / (high / 2 - low / 2)).astype(np.float32, copy=False)
-
-    def draw(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        self.offset = rng.standard_normal(self.mean.shape, np.float32) * np.exp(self.log_std)
-        self.drawn = np.tanh(normal := self.mean + self.offset)
-        log_slope = 2 * (np.log1p(abs(self.drawn)) - abs(normal))  # log(1 − tanh²), without its rounding to log 0
-        return self.drawn, (self.log_std + log_slope).sum(axis=1) + (0.5 + HALF_LOG_2PI) * self.mean.shape[1]
-
-    def draw_derivative(self, d_actions: np.ndarray, d_entropy: float) -> tuple[np.ndarray, ...]:
-        d_mean = d_actions * (1 - self.drawn**2) - 2 * d_entropy * self.drawn
-        return d_mean, d_mean * self.offset + d_entropy
 
 
 class Reported:

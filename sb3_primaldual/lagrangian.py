@@ -182,7 +182,7 @@ def diagnostics(
 # Over Q the linear terms do not cancel, and at the weight that they have over V they would hold π to its past.
 Q_LINEAR_SHARE = 0.01
 # The logarithm of the entropy's multiplier moves at most this far in an update, and stays within these bounds.
-MULTIPLIER_STEP, LEAST_LOG_MULTIPLIER, GREATEST_LOG_MULTIPLIER = 0.003, -12.0, 2.0
+MULTIPLIER_STEP, LEAST_LOG_MULTIPLIER, GREATEST_LOG_MULTIPLIER = 0.002, -12.0, 2.0
 
 
 @kernel
@@ -211,7 +211,8 @@ def q_linear_terms(under_pi: np.ndarray, taken: np.ndarray) -> tuple[float, np.n
     return float(under_pi.sum() - taken.sum()) / len(taken), d_under_pi, -d_under_pi
 
 
-def stepped_multiplier(log_multiplier: float, shortfall: float) -> float:
-    """A step of dual ascent, on the logarithm of the multiplier of a constraint that is missed by ``shortfall``."""
+def stepped_multiplier(log_multiplier: float, found: float, least: float) -> float:
+    """A step of dual ascent, on the logarithm of the multiplier of the constraint ``found ≥ least``."""
+    shortfall = (least - found) / (abs(least) or 1.0)
     moved = log_multiplier + MULTIPLIER_STEP * min(max(shortfall, -1.0), 1.0)
     return min(max(moved, LEAST_LOG_MULTIPLIER), GREATEST_LOG_MULTIPLIER)

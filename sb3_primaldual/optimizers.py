@@ -2,6 +2,8 @@
 
 import copy
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch as th
@@ -52,6 +54,28 @@ def set_rate(optimizer: th.optim.Optimizer, rate: float) -> None:
         group["lr"] = rate
         if isinstance(eps := group.get("eps"), int | float | th.Tensor) and eps == 0:
             group["eps"] = LEAST_EPS
+
+
+@contextmanager
+def averaging(optimizer: th.optim.Optimizer, share: float) -> Iterator[None]:
+    """The parameters are a running mean of the optimiser's iterates. Within the block they are the latest one.
+
+    Its lead over the mean is kept in the optimiser's state, so it is saved, and an edit of the weights moves both.
+
+    :param share: How far the mean then moves towards that iterate.
+    """
+    learning = [each for group in optimizer.param_groups if group["lr"] for each in group["params"] if each.requires_grad]
+    means = [parameter.detach().clone() for parameter in learning]
+    try:
+        for parameter in learning:
+            parameter.data.add_(optimizer.state.get(parameter, {}).get("lead", 0))
+        yield
+    finally:
+        for parameter, mean in zip(learning, means, strict=True):
+            lead = parameter.data - mean
+            if state := optimizer.state.get(parameter):  # an optimiser sets up a state only while it is empty
+                parameter.data.copy_(mean.add_(lead, alpha=share))
+                state.setdefault("lead", lead).copy_(lead.mul_(1 - share))
 
 
 def move(policy: Any, device: th.device) -> None:

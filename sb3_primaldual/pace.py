@@ -17,6 +17,8 @@ FADE_START, FADE_END = 12_000, 16_000
 CLEAR_SIGNAL, LEAST_CLARITY, CLARITY_STEPS = 0.5, 0.2, 2_000
 # The steps over which a trained π's rate rises. While all outcomes are the same, V's errors are all that it could learn.
 WARM_UP, WARM_UP_WITHOUT_SIGNAL, SIGNAL_STEPS = 8_000, 80_000, 1_024
+# Over Q, π is the mean of its iterates over this share of its age, and at most this many steps.
+AVERAGED_SHARE, MOST_AVERAGED = 0.02, 3_000
 
 
 @dataclass
@@ -55,6 +57,9 @@ class Pace:
 
     def decay(self, decay_steps: int) -> float:
         return 1 / math.sqrt(1 + self.age / decay_steps)
+
+    def weight_in_mean(self, steps: int) -> float:
+        return steps / max(steps, min(AVERAGED_SHARE * self.age, MOST_AVERAGED))
 
     def warm_up(self, steps: int, signal: bool) -> float:
         """Move on by ``steps``, and return the share of its rate that π gets."""

@@ -18,9 +18,10 @@ from stable_baselines3.common.type_aliases import Schedule
 from torch import nn
 
 from sb3_primaldual import anatomy, formats
+from sb3_primaldual.bounded_gaussian import BoundedGaussianDistribution
 from sb3_primaldual.distributions import Range
 from sb3_primaldual.observations import parts, tuple_as_dict
-from sb3_primaldual.q_networks import N_COPIES, BoundedGaussianDistribution, QNetworks, action_width
+from sb3_primaldual.q_networks import N_COPIES, QNetworks, action_width
 from sb3_primaldual.randomness import torch_draws_from
 from sb3_primaldual.scales import ActionUnits, Moments, Scales
 

@@ -40,53 +40,66 @@ LONGEST_Q_WINDOW = 500_000
 class PrimalDualAC(OnPolicyAlgorithm):
     """Primal-dual actor-critic (Cho and Wang, 2017): V descends a penalised Lagrangian of the Bellman LP, π ascends it.
 
+    ``critic`` says whether it is written over V or over Q. A setting marked "V only" makes ``"auto"`` take V.
+
     :param policy: ``"MlpPolicy"``, ``"CnnPolicy"``, ``"MultiInputPolicy"`` or any ``ActorCriticPolicy`` class.
     :param env: The environment, or its id.
     :param learning_rate: The rate of π and of any features extractor that it shares with V. A number, or a function of
-        the progress remaining (from 1 to 0).
-    :param value_learning_rate: The rate of V, likewise.
+        the progress remaining (from 1 to 0). Unset, 8e-4 over V and 1.3e-3 over Q.
+    :param value_learning_rate: The rate of V and of Q, likewise. Unset, 1.3e-3.
     :param rate_decay_steps: After t steps, a rate that is a number is divided by √(1 + t / ``rate_decay_steps``). None
-        keeps it constant. V's falls further if returns are noisy. A schedule is used as it is.
+        keeps it constant. V's falls further if returns are noisy. A schedule is used as it is. ``"auto"`` is 2,000,
+        but 50,000 for Q and its π.
     :param n_steps: Steps of each env between calls of ``train()``. Unset, 32 over all envs.
     :param gamma: The discount.
-    :param gae_lambda: λ of the residual δ^λ in the loss of V. 0 gives the paper's one-step δ.
-    :param linear_coef: The weight of the linear terms, (1−γ) E[V(s₀)] + E[δ], in the loss of V.
+    :param gae_lambda: λ of the residual δ^λ in the loss of V. 0 gives the paper's one-step δ. Unset, 0.95. V only.
+    :param linear_coef: The weight of the linear terms, (1−γ) E[V(s₀)] + E[δ], in the loss of V. In that of Q,
+        where they do not cancel, they have a hundredth of it.
     :param penalty_coef: c, the weight of the penalty E[δ²].
     :param next_value_grad: The share of the penalty's gradient that passes through later states: 0 is semi-gradient TD,
         1 the whole gradient. Unset, 0.4 for 12,000 steps and 0 from 16,000, since it biases V where transitions are random.
-    :param discount_occupancy: Weigh step t of an episode by γᵗ in the linear terms, which keeps V unbiased. If False all
-        steps weigh the same, as in the paper.
-    :param kl_coef: The weight of KL(π_old ‖ π), where π_old is the policy at the start of ``train()``.
+        V only.
+    :param discount_occupancy: Unless False, weigh step t of an episode by γᵗ in the linear terms, which keeps V unbiased.
+        Otherwise all steps weigh the same, as in the paper. V only.
+    :param kl_coef: The weight of KL(π_old ‖ π), where π_old is the policy at the start of ``train()``. Unset, 2. V only.
     :param window_size: How many recent transitions to train on, over all envs; at least one rollout is kept. Unset,
         the last quarter of the run, or more if returns are noisy: from 5,000 to 65,536, or as many as fit in 1 GiB.
-    :param gradient_steps: Updates in each ``train()``. Unset, one for every 4 new transitions.
+        Q trains on the whole run, up to 500,000 steps or 1 GiB.
+    :param gradient_steps: Updates in each ``train()``. Unset, one for every 4 new transitions over V, and every 2 over Q.
     :param batch_size: Steps in a minibatch, rounded down to whole sequences. None is the whole window.
     :param sequence_length: Consecutive steps in each sequence of a minibatch: the furthest that δ^λ looks ahead.
-    :param ent_coef: The weight of π's entropy. Unset, 0.02 for continuous actions, and otherwise 0.
-    :param max_grad_norm: The gradients of V, of π and of what they share are each clipped to this norm. Unset, 1,
+        Unset, 16. V only.
+    :param ent_coef: The weight of π's entropy. Unset, 0.02 for continuous actions, and otherwise 0. Over Q it is
+        a learnt multiplier unless it is given, and since it means something else there, giving it makes ``"auto"`` take V.
+    :param max_grad_norm: The gradients of V, Q, π and what they share are each clipped to this norm. Unset, 1,
         but V's limit rises to 10 as ``next_value_grad`` fades, since clipping biases V where returns are skewed.
-    :param normalize_advantage: Standardise δ^λ in each minibatch for the step of π.
+    :param normalize_advantage: Unless False, standardise δ^λ in each minibatch for the step of π. V only.
     :param normalize_observation: Standardise observations, other than images and discrete ones, inside the policy.
     :param normalize_reward: Learn V in units of the deviation of the return. ``predict_values`` is in reward
         units either way.
     :param noise_decay_steps: To explore further, the noise on up to five continuous actions starts correlated in time, and
         on a single one wider too. The width fades by a factor of e in this many steps, and the correlation in 5/3 as
         many, or 100 times as many on several actions. None gives π's own noise. gSDE replaces it.
-    :param use_sde: Explore with generalised state-dependent exploration (gSDE).
+        None also turns off the early search for rare states and untried actions in a small finite task.
+    :param use_sde: Explore with generalised state-dependent exploration (gSDE). V only.
     :param sde_sample_freq: Steps between draws of gSDE's noise. -1 is once a rollout, but at most every 16 steps.
     :param rollout_buffer_class: A subclass of ``WindowBuffer``.
     :param rollout_buffer_kwargs: Its further arguments.
     :param stats_window_size: How many episodes the logged means cover.
     :param tensorboard_log: The folder for TensorBoard logs, if any.
     :param policy_kwargs: Arguments of the policy.
-    :param verbose: 1 prints the logs, and which path trains and why.
+    :param verbose: 1 prints the logs, and which critic and which path train, and why.
     :param seed: Seeds the networks, the sampling and the environment.
     :param device: ``"auto"`` keeps MLPs of under a million parameters on the CPU, and otherwise takes a GPU if there is one.
     :param advantage_lambda: λ of δ^λ in the step of π, where a shorter sum has less noise. Unset, ``gae_lambda ** 7``.
+        V only.
     :param barrier_coef: The weight of a term that keeps π from saturating, where it could no longer learn: KL(uniform ‖ π)
         for discrete actions, and twice the squared mean, in half ranges from the middle, for bounded continuous ones.
+        Unset, 0.03. V only.
     :param min_std: Training takes the deviation of a continuous action no lower than this, in the units of ``log_std_init``.
-        gSDE ignores it.
+        gSDE ignores it. Unset, 0.05. V only.
+    :param critic: ``"v"``, ``"q"``, or ``"auto"``, which takes Q for three or more bounded continuous actions with this
+        package's policies on flat observations, and otherwise V.
     """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
@@ -95,7 +108,7 @@ class PrimalDualAC(OnPolicyAlgorithm):
         "MultiInputPolicy": MultiInputPolicy,
     }
     n_steps: Any = Derived(lambda model: settings.usual_n_steps(model.n_envs))
-    learning_rate: Any = Derived(lambda model: 1e-3 if model._over_q else 8e-4)
+    learning_rate: Any = Derived(lambda model: 1.3e-3 if model._over_q else 8e-4)
     value_learning_rate: Any = Derived(lambda model: 1.3e-3)
     rate_decay_steps: Any = Derived(lambda model: 50_000 if model._over_q else upkeep.V_DECAY_STEPS, unset="auto")
     gradient_steps: Any = Derived(lambda model: math.ceil(model.n_steps * model.n_envs / (2 if model._over_q else 4)))
@@ -226,7 +239,10 @@ class PrimalDualAC(OnPolicyAlgorithm):
         backend, terms = self._backends.for_training(self.policy, self.verbose), upkeep.terms(self)
         if self._over_q:  # V then only follows π, so that ``predict_values`` is true
             logs = self._steps_over_v(backend, terms, math.ceil(self.n_steps * self.n_envs / STEPS_A_FOLLOWING_UPDATE))
-            logs |= self._steps_over_q(backend, terms)
+            del logs["kl"]
+            # The iterates of a saddle point's search circle it, and their mean is nearer.
+            with optimizers.averaging(self.policy.optimizer, self._pace.weight_in_mean(self.n_steps * self.n_envs)):
+                logs |= self._steps_over_q(backend, terms)
         else:
             logs = self._steps_over_v(backend, terms, self.gradient_steps)
         self._n_updates += self.gradient_steps
@@ -308,8 +324,8 @@ class PrimalDualAC(OnPolicyAlgorithm):
             backend.step(max_norms)
             if learns:
                 backend.follow_q(FOLLOWING_SHARE)
-                shortfall = (pi.least_entropy - float(entropy.sum()) / n) / actions.shape[1]
-                log_multiplier = lagrangian.stepped_multiplier(log_multiplier, shortfall if fixed_ent_coef is None else 0.0)
+            if learns and fixed_ent_coef is None:
+                log_multiplier = lagrangian.stepped_multiplier(log_multiplier, float(entropy.sum()) / n, pi.least_entropy)
         q_net.log_ent_coef.fill_(log_multiplier)
 
         unit = terms.value_unit

@@ -1,16 +1,12 @@
-"""What a policy holds for the Lagrangian over Q: two Q, their slow copies, the entropy's multiplier, and a bounded π."""
+"""What a policy holds for the Lagrangian over Q: two Q, their slow copies and the entropy's multiplier."""
 
 import copy
 import math
-from typing import Any, Self
+from typing import Any
 
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.distributions import DiagGaussianDistribution
 from torch import nn
-
-from sb3_primaldual.distributions import INSIDE
-from sb3_primaldual.scales import ActionUnits
 
 N_COPIES = 2  # one Q learns its own errors, since π seeks them out
 FIRST_ENT_COEF = 0.01  # in the unit of value
@@ -52,32 +48,3 @@ class QNetworks(nn.Module):
     def heads(self) -> list[tuple[nn.Linear, int]]:
         """Each last layer, and how many of its outputs add up to a value."""
         return [(each[-1], 1 if self.continuous else self.n_choices) for each in (*self.q, *self.slow)]
-
-
-class BoundedGaussianDistribution(DiagGaussianDistribution):
-    """tanh of the normal ``distribution``, stretched to the bounds. Actions and densities are in the env's units."""
-
-    def __init__(self, units: ActionUnits) -> None:
-        super().__init__(len(units.centre))
-        self.units = units
-
-    def proba_distribution(self, mean_actions: th.Tensor, log_std: th.Tensor) -> Self:
-        """:param mean_actions: The means, then what each state adds to ``log_std``."""
-        mean, change = mean_actions.chunk(2, dim=-1)
-        return super().proba_distribution(mean, log_std + change)
-
-    def log_prob(self, actions: th.Tensor) -> th.Tensor:
-        radius = self.units.radius
-        squashed = ((actions.reshape(-1, len(radius)) - self.units.centre) / radius).clamp(-INSIDE, INSIDE)
-        log_slope = radius.log() + squashed.log1p() + (-squashed).log1p()
-        return super().log_prob(squashed.atanh()) - log_slope.sum(dim=1)
-
-    def entropy(self) -> th.Tensor:
-        """An estimate from one draw, since there is no formula."""
-        return -self.log_prob(self.sample())
-
-    def sample(self) -> th.Tensor:
-        return self.units.centre + self.units.radius * super().sample().tanh()
-
-    def mode(self) -> th.Tensor:
-        return self.units.centre + self.units.radius * super().mode().tanh()

@@ -28,6 +28,7 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
 
 
 def test_every_logged_number_is_explained():
-    logged = PrimalDualAC("MlpPolicy", "Pendulum-v1").learn(1).logger.name_to_value
+    models = [PrimalDualAC("MlpPolicy", "Pendulum-v1", critic=critic).learn(1) for critic in "vq"]
+    logged = [name for model in models for name in model.logger.name_to_value]
     page = (ROOT / "docs/logs.md").read_text(encoding="utf-8")
     assert set(re.findall(r"train/\w+", page)) == set(logged)

@@ -16,9 +16,9 @@ from stable_baselines3.common.vec_env import VecNormalize
 from test_drop_in import Exportable
 from test_scales import FAR, drifted, seen_by
 from test_values import value_error
-from toy_envs import ACTION_SPACES, IMAGE, VECTOR, Cue, Extractor, Noise, noise_envs, on_path, path_of, values, weights
+from toy_envs import ACTION_SPACES, IMAGE, VECTOR, Bandit, Cue, Extractor, Noise, noise_envs, on_path, path_of, values, weights
 
-from sb3_primaldual import MlpPolicy, PrimalDualAC, presets
+from sb3_primaldual import MlpPolicy, PrimalDualAC, optimizers, presets
 
 BOX = spaces.Box(np.float32([-1, 0, 200]), np.float32([1, 5, 1000]))
 SPACES = ACTION_SPACES | {"Box": BOX, "matrix": spaces.Box(-3, 1, (2, 2))}
@@ -198,9 +198,10 @@ def test_an_assigned_policy_brings_its_critic():
     model = small(critic="auto").learn(8)
     for policy in (ActorCriticPolicy(VECTOR, BOX, lambda _: 1e-3), MlpPolicy(VECTOR, BOX, lambda _: 1e-3, critic="q")):
         model.policy = policy
-        before = [parameter.clone() for parameter in policy.parameters()]
+        critic = policy.q_net.q if hasattr(policy, "q_net") else policy.value_net
+        before = [parameter.clone() for parameter in critic.parameters()]
         model.learn(64).save(file := io.BytesIO())
-        assert not any(map(th.equal, before, policy.parameters(), strict=True))
+        assert not any(map(th.equal, before, critic.parameters(), strict=True))
         np.testing.assert_array_equal(actions(PrimalDualAC.load(file)), actions(model))
 
 
@@ -265,6 +266,27 @@ def test_it_learns_in_any_units_with_many_envs(space):
     model, cue = PrimalDualAC("MlpPolicy", env, critic="q", gamma=0.5, seed=0).learn(3000), Cue(action_space=SPACES[space])
     for cue.cue in (0, 1):
         assert cue.reward(model.predict(cue.show(cue.cue), deterministic=True)[0]) > 0.85
+
+
+def test_the_weights_are_the_running_mean_of_the_iterates():
+    """With momentum and a constant gradient of -1, the steps are 1, 1.5, 1.75 and so on, wherever they are taken from."""
+    parameter = th.zeros(1, requires_grad=True)
+    optimizer, iterate, mean = th.optim.SGD([parameter], lr=1, momentum=0.5), 0.0, 0.0
+    for count in range(5):
+        with optimizers.averaging(optimizer, 0.25):
+            assert parameter.item() == pytest.approx(iterate)
+            parameter.grad = -th.ones(1)
+            optimizer.step()
+        iterate += 2 - 0.5**count
+        mean += 0.25 * (iterate - mean)
+        assert parameter.item() == pytest.approx(mean)
+
+
+def test_the_multiplier_holds_the_entropy_at_its_floor():
+    """The reward asks for no noise at all. The floor is a fifth of the uniform choice's entropy."""
+    model = PrimalDualAC("MlpPolicy", Bandit(spaces.Discrete(2), float), critic="q", policy_kwargs={"net_arch": [8]}, seed=0)
+    entropy = model.learn(14_000).policy.get_distribution(th.zeros(1, 3)).entropy().item()
+    assert entropy == pytest.approx(0.2 * np.log(2), rel=0.25)
 
 
 def test_a_given_ent_coef_holds_still():

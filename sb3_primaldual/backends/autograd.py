@@ -15,9 +15,9 @@ from stable_baselines3.common.utils import obs_as_tensor
 
 from sb3_primaldual.anatomy import forget_graph, split_parameters
 from sb3_primaldual.backends.protocol import clip_factors
-from sb3_primaldual.distributions import BoundedGaussian, Categorical, Gaussian, Reported
+from sb3_primaldual.bounded_gaussian import BoundedGaussian, BoundedGaussianDistribution
+from sb3_primaldual.distributions import Categorical, Gaussian, Reported
 from sb3_primaldual.errors import DivergenceError
-from sb3_primaldual.q_networks import BoundedGaussianDistribution
 from sb3_primaldual.randomness import torch_draws_from
 
 STOCK_DISTRIBUTIONS = (
@@ -136,7 +136,7 @@ class AutogradBackend:
         (actions, values), parameters = tape, [each for each in self.sides["q"] if each.requires_grad]
         d_actions, *grads = th.autograd.grad(values, [actions, *parameters], th.as_tensor(d_values).to(values))
         for parameter, grad in zip(parameters, grads, strict=True):
-            parameter.grad = share * grad if first else parameter.grad + share * grad
+            parameter.grad = share * grad + (0 if first or parameter.grad is None else parameter.grad)
         return _array(d_actions)
 
     @th.no_grad()

@@ -39,7 +39,7 @@ class Backend(Protocol):
         """Return rows × copies of ``"q"`` or of its ``"slow"`` copies, and a tape. π's ``Drawable`` writes the actions."""
 
     def backward_q(self, tape: Any, d_values: np.ndarray, share: float, first: bool) -> Any:
-        """Add ``share`` of this pass's gradient to Q's, which the ``first`` pass sets. A later one returns that in the actions."""
+        """Add ``share`` of the pass's gradient to Q's, which the ``first`` one sets. Others return that in the actions."""
 
     def step(self, max_norms: dict[str, float]) -> None:
         """Clip the gradient of each network named, with π's limit for what π and V share, and step its optimiser."""

@@ -11,12 +11,12 @@ from stable_baselines3.common.distributions import DiagGaussianDistribution
 from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_primaldual.bounded_gaussian import BoundedGaussianDistribution
 from sb3_primaldual.buffers import WindowBuffer
 from sb3_primaldual.collector.noise import FadingNoise, add_excess
 from sb3_primaldual.collector.recall import Recall
 from sb3_primaldual.collector.resets import ResetWatch
 from sb3_primaldual.collector.vec_normalize import OuterScales
-from sb3_primaldual.q_networks import BoundedGaussianDistribution
 from sb3_primaldual.randomness import torch_draws_from
 
 SHORTEST_SDE_PERIOD = 16  # steps; gSDE's noise would be white if short rollouts resampled it

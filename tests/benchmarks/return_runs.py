@@ -1,4 +1,4 @@
-"""Train the runs behind the returns in docs/results.md: ``python tests/benchmarks/return_runs.py OUT AGENT ...``.
+"""Train the runs behind docs/returns.md: ``python tests/benchmarks/return_runs.py OUT AGENT ...``.
 
 Each run adds its rows to the CSV file ``OUT`` when it ends, and runs that the file holds are skipped.
 ``return_tables.py`` turns the file into the tables and the figure.

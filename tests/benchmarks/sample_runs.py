@@ -19,16 +19,19 @@ CLASSIC = {
 }
 THRESHOLDS = CLASSIC | {"LunarLander-v3": 200, "Hopper-v4": 2000, "HalfCheetah-v4": 3000}
 PEERS = ("a2c", "ppo", "trpo")
-# Peers cut short once they are behind the best one. A cap in steps is for constant rates: it would shorten a schedule.
+# Runs cut short once they are behind the best peer. A cap in steps is for constant rates: it would shorten a schedule.
 # Two unsolved seeds settle a median of three.
 CAPS = {
+    ("Hopper-v4", "primaldual"): {"steps": 170_000},
+    ("HalfCheetah-v4", "primaldual"): {"steps": 170_000},
     ("Pendulum-v1", "a2c"): {"episodes": 750, "steps": 1_000_000},
     ("Hopper-v4", "a2c"): {"steps": 200_000, "seeds": 2},
     ("Hopper-v4", "ppo"): {"steps": 200_000, "seeds": 2},
     ("HalfCheetah-v4", "a2c"): {"steps": 400_000, "seeds": 2},
 }
-LONG_RUNS = dict(zip(THRESHOLDS, (80_000, 30_000, 35_000, 65_000, 30_000, 400_000, 1_000_000, 1_000_000), strict=True))
-HELD_OUT = ("Taxi-v4", "FrozenLake8x8-v1", "InvertedDoublePendulum-v5", "Reacher-v5", "Walker2d-v5", "Ant-v5")
+LONG_RUNS = dict(zip([*CLASSIC, "LunarLander-v3"], (80_000, 30_000, 35_000, 65_000, 30_000, 400_000), strict=True))
+HELD_OUT = ("FrozenLake8x8-v1", "InvertedDoublePendulum-v5", "Reacher-v5", "BipedalWalker-v3", "Pusher-v5")
+FINITE = {"Taxi-v4": (5, 300_000), "CliffWalking-v1": (-30, 50_000)}  # thresholds and budgets
 
 ABLATIONS = (
     Arm("defaults"),
@@ -51,7 +54,7 @@ def race(run, env, arms, seeds, **budget):
 
 def benchmark(run):
     for env in THRESHOLDS:
-        race(run, env, ["primaldual"], 50 if env in CLASSIC else 10)
+        race(run, env, ["primaldual"], 50 if env in CLASSIC else 10, **CAPS.get((env, "primaldual"), {}))
         for peer in PEERS:
             race(run, env, [peer], **{"seeds": 10 if env in CLASSIC else 3} | CAPS.get((env, peer), {}))
 
@@ -73,12 +76,17 @@ def loss(run):
     run([*CLASSIC, "LunarLander-v3"], A2C_SHAPE, seeds=3, steps=20_000)
 
 
+def finite(run):
+    for env, (threshold, steps) in FINITE.items():
+        run([env], ["primaldual"], seeds=5, steps=steps, thresholds={env: threshold}, stop_at_threshold=True)
+
+
 def held_out(run):
     run(HELD_OUT, ["primaldual", "ppo"], seeds=3, steps=50_000)
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (benchmark, long, ablation, loss, held_out)}
+    parts = {part.__name__: part for part in (benchmark, long, ablation, loss, finite, held_out)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
     parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))

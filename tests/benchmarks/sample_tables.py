@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from markdown_tables import print_header, print_row
 from matplotlib.figure import Figure
-from sample_runs import A2C_SHAPE, ABLATIONS, CAPS, HELD_OUT, PEERS, THRESHOLDS
+from sample_runs import A2C_SHAPE, ABLATIONS, CAPS, FINITE, HELD_OUT, PEERS, THRESHOLDS
 from scipy.stats import gmean
 
 from sb3_primaldual.experiments import load_runs
@@ -123,6 +123,14 @@ def loss(runs):
     final_returns(runs, THRESHOLDS, [arm.label for arm in A2C_SHAPE])
 
 
+def finite(runs):
+    print_header("Task", "Threshold", "Solved", "Steps of each seed")
+    for env, arms in by_task(runs, FINITE):
+        print_row(
+            env, FINITE[env][0], solved(arms[OURS]), "; ".join(map(number, arms[OURS]["steps_to_threshold"].sort_values()))
+        )
+
+
 def held_out(runs):
     final_returns(runs, HELD_OUT, [OURS, "ppo"])
 
@@ -144,7 +152,7 @@ if __name__ == "__main__":
     out = parser.parse_args().out
     tables = {
         show: read(out / show.__name__)
-        for show in (benchmark, long, ablation, loss, held_out)
+        for show in (benchmark, long, ablation, loss, finite, held_out)
         if (out / show.__name__).exists()
     }
     write_csv(pd.concat(tables.values()).drop(columns="largest_value").round(3), DOCS / "data" / "benchmark_runs.csv")

@@ -118,7 +118,9 @@ def paths():
         "1024×1024 networks on CartPole-v1": ("CartPole-v1", 1, {"net_arch": [1024, 1024]}),
     }
     for name, (env, n_envs, shape) in cases.items():
-        ours, other = (PrimalDualAC("MlpPolicy", make_vec_env(env, n_envs), policy_kwargs=shape).learn(256) for _ in range(2))
+        ours, other = (
+            PrimalDualAC("MlpPolicy", make_vec_env(env, n_envs), policy_kwargs=shape, critic="v").learn(256) for _ in range(2)
+        )
         steps = 128 if "1024" in name else 1024
         show(f"`learn`, {name}", "the general path", *race(learning(ours, steps), learning(general(other), steps), rounds=3))
 

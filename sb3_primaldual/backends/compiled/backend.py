@@ -12,7 +12,8 @@ from sb3_primaldual.backends.compiled.eligibility import read_layers
 from sb3_primaldual.backends.compiled.inputs import Inputs, choice_edges
 from sb3_primaldual.backends.compiled.network import Network
 from sb3_primaldual.backends.protocol import clip_factors
-from sb3_primaldual.distributions import BoundedGaussian, Categorical, Gaussian
+from sb3_primaldual.bounded_gaussian import BoundedGaussian
+from sb3_primaldual.distributions import Categorical, Gaussian
 from sb3_primaldual.errors import DivergenceError
 from sb3_primaldual.jit import kernel
 from sb3_primaldual.observations import batch_shape

@@ -21,9 +21,10 @@ from torch.optim import optimizer as torch_optimizer
 
 from sb3_primaldual.anatomy import has_stock_extractors
 from sb3_primaldual.backends.compiled import mlp
+from sb3_primaldual.bounded_gaussian import BoundedGaussianDistribution
 from sb3_primaldual.observations import parts
 from sb3_primaldual.policies import ScaledPolicy
-from sb3_primaldual.q_networks import BoundedGaussianDistribution, QNetworks
+from sb3_primaldual.q_networks import QNetworks
 from sb3_primaldual.scales import ActionUnits, Moments, Scales
 
 POLICY_METHODS = (
