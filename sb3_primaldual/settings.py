@@ -9,6 +9,7 @@ from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
+import psutil
 from gymnasium import spaces
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.utils import FloatSchedule
@@ -44,6 +45,7 @@ FRACTIONS = ("gamma", "gae_lambda", "advantage_lambda", "next_value_grad")
 WEIGHTS = ("linear_coef", "penalty_coef", "kl_coef", "barrier_coef", "min_std")
 RATES = ("learning_rate", "value_learning_rate")
 SWITCHES = ("normalize_advantage", "normalize_observation", "normalize_reward", "discount_occupancy", "use_sde")
+WINDOW_BYTES = min(2**30, psutil.virtual_memory().total // 8)  # of observations, unless the window's size is given
 
 
 def usual_n_steps(n_envs: int) -> int:
@@ -51,7 +53,7 @@ def usual_n_steps(n_envs: int) -> int:
 
 
 def steps_that_fit(most: int, space: spaces.Space) -> int:
-    return max(1, min(most, 2**30 // observation_bytes(space)))
+    return max(1, min(most, WINDOW_BYTES // observation_bytes(space)))
 
 
 def usual_ent_coef(model: Any) -> float:

@@ -14,7 +14,7 @@ from sb3_primaldual import PrimalDualAC
 )
 def test_the_first_deviation_falls_with_the_number_of_actions(n_actions, options, deviation):
     env, _ = noise_envs(1, action_space=spaces.Box(-3, 3, (n_actions,)))
-    log_std = PrimalDualAC("MlpPolicy", env, policy_kwargs=options).policy.log_std
+    log_std = PrimalDualAC("MlpPolicy", env, policy_kwargs=options, critic="v").policy.log_std
     assert log_std.exp().tolist() == pytest.approx([deviation] * n_actions)
 
 

@@ -100,3 +100,9 @@ def test_we_store_no_bytecode_of_our_own(policy):
         base64.b64decode(entry[":serialized:"]) for entry in entries if isinstance(entry, dict) and ":serialized:" in entry
     ]
     assert pickles and not any(b"CodeType" in each for each in pickles)
+
+
+def test_a_model_over_q_trains_on_and_an_older_one_stays_over_v():
+    model = PrimalDualAC.load(STORED / "q_model_format_4", gym.make("Pendulum-v1")).learn(1)
+    assert {state["step"].item() for state in model.policy.q_optimizer.state.values()} == {model._n_updates} != {16}
+    assert PrimalDualAC.load(STORED / "model_format_3").critic == "v"
