@@ -16,6 +16,12 @@ from sb3_primaldual.scales import ActionUnits
 
 INSIDE = 1 - 2**-20  # an action on a bound counts as this, where its density is finite
 LEAST_ENTROPY = -0.7  # that the Lagrangian allows each action, from -1 to 1
+NODES, WEIGHTS = np.polynomial.hermite_e.hermegauss(32)
+
+
+def _log_slope(normal: Any, library: Any) -> Any:
+    """log(1 − tanh²), in a form that does not round to log 0."""
+    return 2 * (library.log1p(abs(library.tanh(normal))) - abs(normal))
 
 
 class BoundedGaussianDistribution(DiagGaussianDistribution):
@@ -37,8 +43,11 @@ class BoundedGaussianDistribution(DiagGaussianDistribution):
         return super().log_prob(squashed.atanh()) - log_slope.sum(dim=1)
 
     def entropy(self) -> th.Tensor:
-        """An estimate from one draw, since there is no formula."""
-        return -self.log_prob(self.sample())
+        """By quadrature, since there is no formula."""
+        mean, std = self.distribution.mean, self.distribution.stddev
+        normal = mean[..., None] + std[..., None] * mean.new_tensor(NODES)
+        mean_log_slope = _log_slope(normal, th) @ mean.new_tensor(WEIGHTS / WEIGHTS.sum())
+        return (self.distribution.entropy() + mean_log_slope + self.units.radius.log()).sum(dim=1)
 
     def sample(self) -> th.Tensor:
         return self.units.centre + self.units.radius * super().sample().tanh()
@@ -106,7 +115,7 @@ class BoundedGaussian:
     def draw(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         self.offset = rng.standard_normal(self.mean.shape, np.float32) * np.exp(self.log_std)
         self.drawn = np.tanh(normal := self.mean + self.offset)
-        log_slope = 2 * (np.log1p(abs(self.drawn)) - abs(normal))  # log(1 − tanh²), without its rounding to log 0
+        log_slope = _log_slope(normal, np)
         return self.drawn, (self.log_std + log_slope).sum(axis=1) + (0.5 + HALF_LOG_2PI) * self.mean.shape[1]
 
     def draw_derivative(self, d_actions: np.ndarray, d_entropy: float) -> tuple[np.ndarray, ...]:

@@ -11,7 +11,7 @@ from sb3_primaldual.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
 from sb3_primaldual.scales import ActionUnits
 
 CRITICS = ("auto", "v", "q")
-# With fewer continuous actions, or discrete ones, V needs no more steps than Q and far less time.
+# With fewer continuous actions, or discrete ones, V learns well in a fraction of the time.
 FEWEST_ACTIONS = 3
 V_SETTINGS = (
     *("gae_lambda", "advantage_lambda", "sequence_length", "next_value_grad", "discount_occupancy"),

@@ -66,8 +66,8 @@ def before_updates(model: Any) -> None:
         if model.rate_decay_steps and not callable(given[name]):
             own_decay = name == "v" and vars(model)["rate_decay_steps"] == "auto"
             rate *= pace.decay(V_DECAY_STEPS if own_decay else model.rate_decay_steps) * (pace.clarity if name == "v" else 1.0)
-        if model._over_q and name != "v":
-            rate *= min(1.0, pace.age / Q_RAMP_STEPS)
+            if model._over_q and name != "v":
+                rate *= min(1.0, pace.age / Q_RAMP_STEPS)
         if name == "pi" and pace.warmth < 1 and window.buffer_size > model.n_steps:
             rate *= pace.warm_up(model.n_steps * window.n_envs, _outcomes_differ(window))
         optimizers.set_rate(policy.optimizers[name], rate)

@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import gymnasium as gym
 import numpy as np
@@ -135,6 +136,21 @@ def test_the_density_of_bounded_actions_is_in_the_envs_units(path):
     expected = th.distributions.TransformedDistribution(normal, stretch).log_prob(taken).sum(dim=1)
     th.testing.assert_close([log_prob, th.as_tensor(window.log_probs[:64, 0])], [expected] * 2, rtol=0, atol=1e-3)
     assert model.policy.evaluate_actions(states[:2], th.stack([low, high]))[1].isfinite().all()
+    many = model.policy.get_distribution(states[:1].expand(50_000, 3))
+    assert many.entropy()[0].item() == pytest.approx(-many.log_prob(many.sample()).mean().item(), abs=0.03)
+
+
+def test_a_schedule_or_an_undecayed_rate_is_used_as_it_is():
+    for settings in ({"learning_rate": lambda _: 0.004}, {"learning_rate": 0.004, "rate_decay_steps": None}):
+        assert small(**settings).learn(8).policy.optimizer.param_groups[0]["lr"] == 0.004
+
+
+def test_models_in_threads_give_what_each_gives_alone(path):
+    def trained(seed):
+        return weights(small(Noise(copy.deepcopy(VECTOR), BOX), path=path, seed=seed).learn(32))
+
+    with ThreadPoolExecutor(2) as pool:
+        assert all(map(th.equal, list(pool.map(trained, (1, 2))), map(trained, (1, 2)), strict=True))
 
 
 class Subclass(MlpPolicy):
