@@ -10,10 +10,12 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import RolloutBuffer
 
 from sb3_primaldual import window_kernels
+from sb3_primaldual.distributions import choice_edges
 from sb3_primaldual.observations import observation_bytes, part_of, parts
 from sb3_primaldual.window_kernels import LINK, TERMINATED, TRUNCATED, UNSEEN, WHOLE
 
 SLOT_COLUMNS = ("state", "next", "first")
+MASKS = "action_masks"  # by slot, as the observations are. A row that allows nothing stands for an unknown mask.
 RING_COLUMNS = ("actions", "log_probs", "rewards")
 DEALT_STEPS = 64  # how many consecutive steps stay together when the number of envs changes
 RECENCY = 2  # a step for Q is u to this power of the way back through the window, for a uniform u
@@ -122,6 +124,12 @@ class WindowBuffer(RolloutBuffer):
             if contents is not None:
                 pools[key][1 : len(used) + 1] = contents[_pool_name(key)][used - 1]
 
+        masks = None
+        if contents is not None and MASKS in contents:
+            masks = np.zeros((len(slots), contents[MASKS].shape[1]), bool)
+            masks[1 : len(used) + 1] = contents[MASKS][used - 1]
+
+        self._masks: Any = masks
         self.buffer_size, self.n_envs, self.float_keys, self.span = buffer_size, n_envs, float_keys, buffer_size
         self.actions, self.log_probs, self.rewards = ring
         self._links, self._slots, self._heads, self._pools, self._n_added = links, slots, heads, pools, np.array([n_rows])
@@ -139,6 +147,8 @@ class WindowBuffer(RolloutBuffer):
         last["cut"][(last["cut"] == WHOLE) & (last["next"] != TERMINATED)] = TRUNCATED
         used = _renumber(links)
         columns = {name: links[name] for name in LINK.names or ()} | {name: getattr(self, name)[rows] for name in RING_COLUMNS}
+        if self._masks is not None:
+            columns[MASKS] = self._masks[used]
         return columns | {_pool_name(key): pool[used] for key, pool in self._pools.items()}
 
     def _check(self, contents: dict[str, np.ndarray]) -> None:
@@ -150,6 +160,8 @@ class WindowBuffer(RolloutBuffer):
         actions, space = contents["actions"], self.action_space
         choices = getattr(space, "nvec", getattr(space, "n", None)) if not isinstance(space, spaces.MultiBinary) else 2
         valid = actions.dtype.kind == "f" if choices is None else ((actions >= 0) & (actions % 1 == 0)).all()
+        if MASKS in contents and (choices is None or contents[MASKS].shape[1] != choice_edges(space)[-1]):
+            raise ValueError(f"The action masks of the saved window are not those of {space}.")
         if actions.shape[2] != self.action_dim or not valid or (choices is not None and (actions >= choices).any()):
             raise ValueError(f"The actions of the saved window are not those of {space}.")
 
@@ -198,6 +210,22 @@ class WindowBuffer(RolloutBuffer):
         if None in self._pools:
             return self._pools[None].take(slots, axis=0)
         return {key: pool.take(slots, axis=0) for key, pool in self._pools.items()}
+
+    def masks_at(self, slots: np.ndarray) -> np.ndarray | None:
+        """None if no step has had a mask."""
+        return None if self._masks is None else self._masks.take(slots, axis=0)
+
+    def note_masks(self, masks: np.ndarray | None) -> None:
+        """Store what each env allows in its present state. None allows everything."""
+        if self._masks is None:
+            if masks is None:
+                return
+            self._masks = np.zeros((len(self._slots), masks.shape[1]), bool)
+            earlier = self._links[: self.size()]
+            self._masks[earlier["state"]] = self._masks[earlier["next"].clip(0)] = True
+        window_kernels.note_masks(
+            self._masks, self._heads, np.ones((self.n_envs, self._masks.shape[1]), bool) if masks is None else masks
+        )
 
     def _write(self, slots: np.ndarray, observations: Any) -> None:
         rows = slice(first := slots.item(), first + 1) if slots.size == 1 else slots  # a slice is far quicker
@@ -294,4 +322,11 @@ class WindowBuffer(RolloutBuffer):
             starts = (rng.random((n_batches, batch_size, 2)) ** (RECENCY, 1) * (size, n_envs)).astype(np.int64)
             starts[..., 0] = size - 1 - starts[..., 0]
         for start in starts:
-            yield Batch(*window_kernels.gather_jumps(self._links, oldest, size, ring, start.copy(), length, *terms[:3]))
+            steps, actions, slots = window_kernels.gather_jumps(
+                self._links, oldest, size, ring, start.copy(), length, *terms[:3]
+            )
+            if self._masks is not None:  # without its mask, Q(s′, π) is unknown
+                states, next_states = slots.reshape(2, -1)
+                unknown = ~self._masks[next_states].any(axis=1)
+                steps["unseen"][unknown], next_states[unknown] = True, states[unknown]
+            yield Batch(steps, actions, slots)

@@ -14,6 +14,7 @@ from sb3_primaldual.jit import kernel
 # The barrier on a bounded action is this times its squared mean, in half ranges from the middle.
 MEAN_BARRIER = 2.0
 HALF_LOG_2PI = 0.5 * np.log(2 * np.pi)
+FORBIDDEN = np.float32(-1e9)  # the logit of a masked action: −∞ would make its terms NaN, and not 0
 LEAST_SHARE_OF_ENTROPY = 0.2  # of a uniform choice's: the least that the Lagrangian over Q allows
 
 
@@ -40,6 +41,21 @@ class Drawable(Protocol):
 
     def draw_derivative(self, d_actions: np.ndarray, d_entropy: float) -> tuple[np.ndarray, ...]:
         """Return a loss's derivative in each array that this was made from, given those in the last ``draw``."""
+
+
+def choice_edges(space: Any) -> np.ndarray:
+    """Where each choice's columns start, and where the last one's end. A switch is a choice of two."""
+    sizes = [2] * spaces.flatdim(space) if isinstance(space, spaces.MultiBinary) else getattr(space, "nvec", None)
+    return np.cumsum([0, *([space.n] if sizes is None else sizes)], dtype=np.int64)
+
+
+@kernel
+def _forbid(logits: np.ndarray, masks: np.ndarray) -> np.ndarray:
+    out = np.empty_like(logits)
+    for i in range(len(logits)):
+        for j in range(logits.shape[1]):
+            out[i, j] = logits[i, j] if masks[i, j] else FORBIDDEN
+    return out
 
 
 @kernel
@@ -106,16 +122,17 @@ def _backward_categorical(
     d_logits = np.empty(new.shape[1:], np.float32)
     for i in range(len(actions)):
         for head in range(len(edges) - 1):
-            entropy, uniform = 0.0, 1 / (edges[head + 1] - edges[head])
+            entropy, n_allowed = 0.0, 0
             for j in range(edges[head], edges[head + 1]):
                 entropy -= new[1, i, j] * new[0, i, j]
+                n_allowed += new[0, i, j] > FORBIDDEN / 2
             for j in range(edges[head], edges[head + 1]):
                 p, taken = new[1, i, j], j - edges[head] == actions[i, head]
                 d_logits[i, j] = (
                     d_log_prob[i] * (taken - p)
                     + d_kl * (p - old[1, i, j])
                     - d_entropy * p * (new[0, i, j] + entropy)
-                    + d_barrier * (p - uniform)
+                    + d_barrier * (p - (new[0, i, j] > FORBIDDEN / 2) / n_allowed)
                 )
     return d_logits
 
@@ -123,7 +140,7 @@ def _backward_categorical(
 class Categorical:
     """One or several independent choices. Choice ``h`` has the columns ``edges[h]:edges[h + 1]`` of the logits.
 
-    Its barrier is KL(uniform ‖ π).
+    Its barrier is KL(uniform ‖ π), over the actions that are allowed.
     """
 
     def __init__(self, edges: np.ndarray, logits: np.ndarray) -> None:
@@ -134,6 +151,14 @@ class Categorical:
         if self.known_softmax is None:
             self.known_softmax = _log_softmax(self.logits, self.edges)
         return self.known_softmax
+
+    @property
+    def allowed(self) -> np.ndarray:
+        return self.logits > FORBIDDEN / 2
+
+    def masked(self, masks: np.ndarray | None) -> Categorical:
+        """The same, over the allowed actions alone. Derivatives in the others' logits are 0."""
+        return self if masks is None else Categorical(self.edges, _forbid(self.logits, masks))
 
     def sample(self, uniform: np.ndarray, mode: bool) -> tuple[np.ndarray, ...]:
         """Return the actions, the actions for the environment and their log-probabilities."""
@@ -150,7 +175,7 @@ class Categorical:
 
     @property
     def least_entropy(self) -> float:
-        return LEAST_SHARE_OF_ENTROPY * float(np.log(np.diff(self.edges)).sum())
+        return LEAST_SHARE_OF_ENTROPY * float(np.log(np.add.reduceat(self.allowed, self.edges[:-1], 1, float)).sum(1).mean())
 
     def encode(self, actions: np.ndarray) -> np.ndarray:
         taken = np.zeros((len(actions), self.edges[-1]), np.float32)

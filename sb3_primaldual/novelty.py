@@ -69,5 +69,5 @@ class Novelty:
     def add_barrier(self, pi: Any, slots: np.ndarray, d_pi: tuple[np.ndarray, ...]) -> None:
         """Add the derivative of −E[Σₐ barrier(s, a) log π(a|s)] in the logits."""
         if isinstance(pi, Categorical):
-            weights, (d_logits,) = self.barrier[self._states(slots)], d_pi
+            weights, (d_logits,) = self.barrier[self._states(slots)] * pi.allowed, d_pi
             d_logits += (weights.sum(axis=1, keepdims=True) * pi.softmax[1] - weights) / len(slots)

@@ -3,6 +3,7 @@
 import inspect
 import io
 import math
+import warnings
 from collections.abc import Iterable
 from typing import Any, ClassVar, Literal, Self, cast
 
@@ -18,7 +19,7 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedul
 from stable_baselines3.common.utils import check_for_correct_spaces, get_device
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
-from sb3_primaldual import critics, formats, lagrangian, optimizers, policies, saving, settings, upkeep
+from sb3_primaldual import critics, formats, lagrangian, masks, optimizers, policies, saving, settings, upkeep
 from sb3_primaldual.backends import Backend, Backends
 from sb3_primaldual.buffers import Terms, WindowBuffer
 from sb3_primaldual.collector import Collector, OuterScales
@@ -134,6 +135,7 @@ class PrimalDualAC(OnPolicyAlgorithm):
     _collector: Any = None
     _default_shape: dict[str, Any]  # saved, so that a model keeps its shape whatever the defaults become
     _own_optimizers: optimizers.Layout | None = None  # those that the user put in place of ours
+    _use_masking, _trained_with_masks, _told_of_masks = True, False, False
     _mid_step = False  # the env has moved, or may have, and ``_last_obs`` has not
     _logged_at: int | None = None
     _built = False
@@ -184,6 +186,8 @@ class PrimalDualAC(OnPolicyAlgorithm):
         refuse_unknown(unknown, inspect.signature(PrimalDualAC).parameters)
         if isinstance(policy, str) and "Lstm" in policy:
             raise ValueError(settings.RECURRENT.format(policy))
+        if getattr(policy, "__module__", None) == "sb3_contrib.common.maskable.policies":  # ours take masks as they are
+            policy = next((name for name in ("Cnn", "MultiInput") if name in policy.__name__), "Mlp") + "Policy"  # type: ignore[union-attr]
         if isinstance(getattr(env := maybe_make_env(env, verbose), "observation_space", None), spaces.Tuple):
             policy = "MultiInputPolicy" if policy == "MlpPolicy" else policy
         super().__init__(
@@ -264,12 +268,14 @@ class PrimalDualAC(OnPolicyAlgorithm):
         d_regularisers = (self.kl_coef / n, -self.ent_coef / n, self.barrier_coef / n)
         # π_old on each minibatch, taken before π moves. On the first, it is π itself.
         olds = [
-            backend.forward(("pi",), observe(slots[:n]), actions, rng, False)[0]["pi"] if ascends else None
+            backend.forward(("pi",), observe(slots[:n]), actions, rng, False, window.masks_at(slots[:n]))[0]["pi"]
+            if ascends
+            else None
             for _, actions, slots in batches[1:]
         ]
 
         for (steps, actions, slots), old in zip(batches, [None, *olds], strict=True):
-            outputs, tape = backend.forward(("pi", "v"), observe(slots), actions, rng, training=True)
+            outputs, tape = backend.forward(("pi", "v"), observe(slots), actions, rng, True, window.masks_at(slots[:n]))
             pi, values = outputs["pi"], outputs["v"]
             log_prob, old_log_prob, kl, entropy = pi.terms(old or pi, actions)
             delta, weight = lagrangian.residuals(steps, values, old_log_prob)
@@ -307,7 +313,8 @@ class PrimalDualAC(OnPolicyAlgorithm):
 
         for steps, actions, slots in self.rollout_buffer.sample_jumps(self.gradient_steps, self.batch_size, JUMP, terms, rng):
             n, ent_coef = len(steps), math.exp(log_multiplier) if fixed_ent_coef is None else float(fixed_ent_coef)
-            outputs, pi_tape = backend.forward(("pi",), next_states := observe(slots[n:]), actions, rng, training=True)
+            next_states, allowed = observe(slots[n:]), self.rollout_buffer.masks_at(slots[n:])
+            outputs, pi_tape = backend.forward(("pi",), next_states, actions, rng, True, allowed)
             next_actions, entropy = (pi := outputs["pi"]).draw(rng)
             later, later_tape = backend.forward_q(("q", "slow"), next_states, next_actions)
             taken, taken_tape = backend.forward_q(("q",), observe(slots[:n]), pi.encode(actions))
@@ -341,9 +348,14 @@ class PrimalDualAC(OnPolicyAlgorithm):
         tb_log_name: str = "PrimalDualAC",
         reset_num_timesteps: bool = True,
         progress_bar: bool = False,
+        *,
+        use_masking: bool = True,
     ) -> Self:
-        """Train for ``total_timesteps``, rounded up to whole rollouts. Log every ``log_interval`` rollouts, and at the end."""
-        self._logged_at = None
+        """Train for ``total_timesteps``, rounded up to whole rollouts. Log every ``log_interval`` rollouts, and at the end.
+
+        :param use_masking: If the env has ``action_masks()``, play only what that allows.
+        """
+        self._logged_at, self._use_masking = None, use_masking
         super().learn(total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar)
         if log_interval is not None and self.num_timesteps not in (self._logged_at, self._num_timesteps_at_start):
             last, excluded = dict(self.logger.name_to_value), dict(self.logger.name_to_excluded)
@@ -357,11 +369,27 @@ class PrimalDualAC(OnPolicyAlgorithm):
         super().dump_logs(iteration)
 
     @plain_interrupts
-    def predict(self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = False) -> Any:
-        """As in SB3. Any number of threads may call it at once."""
+    def predict(
+        self,
+        observation: Any,
+        state: Any = None,
+        episode_start: Any = None,
+        deterministic: bool = False,
+        action_masks: Any = None,
+    ) -> Any:
+        """As in SB3. Any number of threads may call it at once.
+
+        :param action_masks: Which actions are allowed, as in sb3-contrib: one mask, or one for each observation.
+        """
+        if action_masks is None and self._trained_with_masks:
+            action_masks = masks.VecOfferMasks.masks_for(observation)
+            if action_masks is None and not self._told_of_masks:
+                self._told_of_masks = True
+                warnings.warn(masks.UNMASKED, stacklevel=3)
+        allowed = None if action_masks is None else masks.Masks(self.action_space).given(action_masks)
         if isinstance(observation, tuple) and isinstance(self.policy, ScaledPolicy):
             observation = self.policy.from_tuple(observation)
-        return self._backends.predict(self.policy, observation, state, episode_start, deterministic)
+        return self._backends.predict(self.policy, observation, state, episode_start, deterministic, allowed)
 
     def collect_rollouts(self, env: VecEnv, callback: BaseCallback, rollout_buffer: Any, n_rollout_steps: int) -> bool:
         self._follow_changes()
@@ -465,6 +493,7 @@ class PrimalDualAC(OnPolicyAlgorithm):
         outer = OuterScales(env)
         self._fit_window(env.num_envs, tuple(outer.shapes))
         self._collector = Collector(env, self.rollout_buffer, outer, self._rng)
+        self._collector.use_masks(self._use_masking)
         vars(self).update(env=env, n_envs=env.num_envs, _vec_normalize_env=unwrap_vec_normalize(env))
 
     def _fit_window(self, n_envs: int, float_keys: tuple[Any, ...], contents: dict[str, np.ndarray] | None = None) -> None:
@@ -511,7 +540,11 @@ class PrimalDualAC(OnPolicyAlgorithm):
         if resets:
             self._collector.note_reset()
             self._pace.history.begin_call(self._pace.age)
-        return total_timesteps, self._init_callback(callback, progress_bar)
+        callback = self._init_callback(callback, progress_bar)
+        if self._collector.use_masks(self._use_masking):
+            self._trained_with_masks = True
+            masks.lend_to_evaluations(callback, self)
+        return total_timesteps, callback
 
     # Saving and loading
 
@@ -520,7 +553,7 @@ class PrimalDualAC(OnPolicyAlgorithm):
 
     def _excluded_save_params(self) -> list[str]:
         rebuilt = ["_rng", "_collector", "_backends", "_known_policy", "_usual_optimizers", "_automatic_device", "_built"]
-        return [*super()._excluded_save_params(), *rebuilt, "_logged_at"]
+        return [*super()._excluded_save_params(), *rebuilt, "_logged_at", "_use_masking", "_told_of_masks"]
 
     def get_parameters(self) -> dict[str, dict]:
         self._follow_changes()

@@ -8,13 +8,15 @@ import torch as th
 from gymnasium import spaces
 from torch import nn
 
+from sb3_primaldual.distributions import choice_edges
+
 N_COPIES = 2  # one Q learns its own errors, since π seeks them out
 FIRST_ENT_COEF = 0.01  # in the unit of value
 
 
 def action_width(space: spaces.Space) -> int:
     """How many numbers describe an action to Q: one for each continuous action, and one for each option of a choice."""
-    return spaces.flatdim(space) * (2 if isinstance(space, spaces.MultiBinary) else 1)
+    return spaces.flatdim(space) if isinstance(space, spaces.Box) else int(choice_edges(space)[-1])
 
 
 class QNetworks(nn.Module):

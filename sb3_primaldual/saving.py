@@ -20,7 +20,7 @@ from sb3_primaldual.formats import FORMAT_KEY, FORMAT_VERSION
 
 type File = str | os.PathLike[str] | io.BufferedIOBase
 
-WINDOW_FORMAT_KEY, WINDOW_FORMAT_VERSION = "primal_dual_window_format", 1
+WINDOW_FORMAT_KEY, WINDOW_FORMAT_VERSION = "primal_dual_window_format", 2
 NEEDED_TO_OPEN = ("policy_class", "policy_kwargs", "observation_space", "action_space")
 
 

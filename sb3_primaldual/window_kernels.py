@@ -109,6 +109,15 @@ def commit(
     n_added[0] += 1
 
 
+@kernel
+def note_masks(pool: np.ndarray, heads: np.ndarray, masks: np.ndarray) -> None:
+    """Store the masks of the present states. Those of the spare slots are unknown, whatever the slots held before."""
+    for env in range(len(heads)):
+        head = heads[env]
+        for j in range(masks.shape[1]):
+            pool[head.state, j], pool[head.incoming, j], pool[head.final, j] = masks[env, j], False, False
+
+
 @inner_kernel
 def _wrapped(index: int, size: int) -> int:
     """``index % size`` for an index under twice the size, without the cost of a division."""

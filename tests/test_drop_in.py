@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
-from sb3_contrib.common.maskable.policies import MaskableActorCriticPolicy
 from sb3_contrib.common.recurrent.policies import RecurrentActorCriticPolicy
 from stable_baselines3 import PPO
 from stable_baselines3.common import callbacks, vec_env
@@ -16,6 +15,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.logger import configure
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.sb2_compat.rmsprop_tf_like import RMSpropTFLike
+from stable_baselines3.sac.policies import SACPolicy
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 from toy_envs import ACTION_SPACES, IMAGE, VECTOR, Extractor, Noise, OwnPolicy, noise_envs, tiny_model, values, weights
@@ -250,7 +250,7 @@ def test_an_exported_policy_includes_the_normalisation(monkeypatch):
         ({"linear_coef": 0, "penalty_coef": 0}, "both 0"),
         ({"rollout_buffer_class": RolloutBuffer}, "WindowBuffer"),
         ({"policy": RecurrentActorCriticPolicy}, "feed-forward"),
-        ({"policy": MaskableActorCriticPolicy}, "ActorCriticPolicy"),
+        ({"policy": SACPolicy}, "ActorCriticPolicy"),
         ({"use_sde": True}, "continuous"),
         ({"env": Noise(action_space=spaces.Discrete(3, start=1))}, "start other than 0"),
         ({"env": Noise(action_space=spaces.MultiDiscrete([2, 2], start=[0, 1]))}, "start other than 0"),

@@ -11,6 +11,7 @@ from torch import nn
 
 from sb3_primaldual import PrimalDualAC
 from sb3_primaldual.buffers import Terms
+from sb3_primaldual.distributions import choice_edges
 
 VECTOR = spaces.Box(-10, 10, (3,))
 IMAGE = spaces.Box(0, 255, (36, 36, 1), np.uint8)
@@ -54,6 +55,23 @@ class Noise(gym.Env):
         )
         self.time += 1
         return self.state, reward, terminated, truncated, {}
+
+
+class Rules(Noise):
+    """Each state forbids one option of each choice, and playing it is an error."""
+
+    @staticmethod
+    def mask_of(state, space):
+        return np.concatenate([np.arange(size) != int(abs(state[0]) * 10) % size for size in np.diff(choice_edges(space))])
+
+    def action_masks(self):
+        return self.mask_of(self.state, self.action_space)
+
+    def step(self, action):
+        starts = choice_edges(self.action_space)[:-1]
+        if not self.mask_of(self.state, self.action_space)[starts + np.int64(action)].all():
+            raise RuntimeError(f"{action} is forbidden")
+        return super().step(action)
 
 
 class Cue(gym.Env):

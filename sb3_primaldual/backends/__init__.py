@@ -40,12 +40,17 @@ class Backends:
         self.path = path
         return backend
 
-    def predict(self, policy: Any, observation: Any, state: Any, episode_start: Any, deterministic: bool) -> Any:
+    def predict(self, policy: Any, observation: Any, state: Any, episode_start: Any, deterministic: bool, masks: Any) -> Any:
         backend = self._choose(policy)[1]
-        if isinstance(backend, CompiledBackend) and (actions := backend.predict(observation, deterministic)) is not None:
+        if (
+            isinstance(backend, CompiledBackend)
+            and (actions := backend.predict(observation, deterministic, masks)) is not None
+        ):
             if policy.training:
                 policy.set_training_mode(False)
             return actions, state
+        if masks is not None:
+            return self.general.predict_masked(observation, deterministic, masks), state
         with self.lock:
             return policy.predict(observation, state, episode_start, deterministic)
 

@@ -16,19 +16,28 @@ from stable_baselines3.common.utils import obs_as_tensor
 from sb3_primaldual.anatomy import forget_graph, split_parameters
 from sb3_primaldual.backends.protocol import clip_factors
 from sb3_primaldual.bounded_gaussian import BoundedGaussian, BoundedGaussianDistribution
-from sb3_primaldual.distributions import Categorical, Gaussian, Reported
+from sb3_primaldual.distributions import FORBIDDEN, Categorical, Gaussian, Reported
 from sb3_primaldual.errors import DivergenceError
+from sb3_primaldual.masks import for_rows
 from sb3_primaldual.randomness import torch_draws_from
 
 STOCK_DISTRIBUTIONS = (
     *(sb3.CategoricalDistribution, sb3.MultiCategoricalDistribution, sb3.BernoulliDistribution),
     *(sb3.DiagGaussianDistribution, sb3.StateDependentNoiseDistribution),
 )
-LEAST_LOGIT = -1e9  # in place of the −∞ with which a user's policy may forbid an action
 
 
 def _array(tensor: th.Tensor) -> np.ndarray:
     return np.ascontiguousarray(tensor.detach().float().cpu().numpy())
+
+
+def _masked(pi: Any, masks: np.ndarray) -> Categorical:
+    if not isinstance(pi, Categorical):
+        raise ValueError(
+            "Action masks need SB3's own distribution and evaluate_actions(), and this policy replaces one of them. "
+            "If it applies the masks itself, call learn(use_masking=False)."
+        )
+    return pi.masked(masks)
 
 
 class AutogradBackend:
@@ -61,11 +70,21 @@ class AutogradBackend:
                 raise DivergenceError("the policy's output") from error
 
     def act(
-        self, observations: Any, rng: np.random.Generator, noise: np.ndarray | None, with_values: bool
+        self,
+        observations: Any,
+        rng: np.random.Generator,
+        noise: np.ndarray | None,
+        with_values: bool,
+        masks: np.ndarray | None = None,
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray, Any]:
         policy, space = self.policy, self.policy.action_space
         with self._pass(rng, training=False):
             sampled, values, log_probs = policy(obs_as_tensor(observations, self.device))
+            if masks is not None:
+                actions, log_probs = self._masked_sample(
+                    masks, rng.random((len(masks), sampled[0].numel()), np.float32), False
+                )
+                return actions, actions, log_probs, values
             if noise is not None and (gaussian := self._last_distribution(len(noise))[0]):
                 actions, clipped, log_probs = gaussian.sample(noise, False)
                 return actions.reshape(sampled.shape), clipped.reshape(sampled.shape), log_probs, values
@@ -73,6 +92,23 @@ class AutogradBackend:
         if isinstance(space, spaces.Box):
             clipped = policy.unscale_action(actions) if policy.squash_output else np.clip(actions, space.low, space.high)
         return actions, clipped, _array(log_probs), values
+
+    def predict_masked(self, observation: Any, deterministic: bool, masks: np.ndarray) -> np.ndarray:
+        policy = self.policy
+        with self.lock, th.no_grad():
+            policy.set_training_mode(False)
+            tensor, batched = policy.obs_to_tensor(observation)
+            sampled = policy(tensor, deterministic=True)[0]
+            uniform = (th.zeros if deterministic else th.rand)(len(sampled), sampled[0].numel()).numpy()
+            actions, _ = self._masked_sample(for_rows(masks, len(sampled)), uniform, bool(deterministic))
+        return actions if batched else actions.squeeze(axis=0)
+
+    def _masked_sample(self, masks: Any, uniform: np.ndarray, mode: bool) -> tuple[np.ndarray, np.ndarray]:
+        """Actions from what the policy last computed, and their log-probabilities."""
+        actions, _, log_probs = _masked(self._last_distribution(len(masks))[0], masks).sample(uniform, mode)
+        space = self.policy.action_space
+        kind = np.float32 if isinstance(space, spaces.MultiBinary) else np.int64  # as SB3 gives them
+        return actions.astype(kind).reshape(-1, *space.shape), log_probs
 
     def _last_distribution(self, n_rows: int) -> tuple[Any, tuple[th.Tensor, ...]]:
         """The first rows of what the policy last computed, if it is of a known kind, and the tensors that it is made from."""
@@ -88,11 +124,17 @@ class AutogradBackend:
             logits, sizes = th.cat([part.logits for part in parts], 1), [part.logits.shape[1] for part in parts]
         else:
             return None, ()
-        logits = logits[:n_rows].clamp(min=LEAST_LOGIT)
+        logits = logits[:n_rows].clamp(min=float(FORBIDDEN))  # a user's policy may forbid an action with −∞
         return Categorical(np.cumsum([0, *sizes]), _array(logits)), (logits,)
 
     def forward(
-        self, networks: Collection[str], observations: Any, actions: np.ndarray, rng: np.random.Generator, training: bool
+        self,
+        networks: Collection[str],
+        observations: Any,
+        actions: np.ndarray,
+        rng: np.random.Generator,
+        training: bool,
+        masks: np.ndarray | None = None,
     ) -> tuple[dict[str, Any], Any]:
         policy, n_steps = self.policy, len(actions)
         # One pass over s, s′ and s₀, so that BatchNorm treats them alike. The rows past the steps get dummy actions.
@@ -116,7 +158,7 @@ class AutogradBackend:
             if not (policy.q_net or (stock and type(policy.action_dist) in STOCK_DISTRIBUTIONS and entropy is not None)):
                 told = [each.flatten()[:n_steps] for each in (log_prob, entropy) if each is not None]
                 pi, tensors = Reported(_array(told[0]), None if entropy is None else _array(told[1]), pi), (*told, *tensors)
-        return {"pi": pi, "v": _array(values)}, {"pi": tensors, "v": (values,)}
+        return {"pi": pi if masks is None else _masked(pi, masks), "v": _array(values)}, {"pi": tensors, "v": (values,)}
 
     def backward(self, tape: Any, derivatives: dict[str, Any]) -> None:
         pairs = [pair for name, arrays in derivatives.items() for pair in zip(tape[name], arrays, strict=True)]

@@ -17,7 +17,12 @@ class Backend(Protocol):
     """
 
     def act(
-        self, observations: Any, rng: np.random.Generator, noise: np.ndarray | None, with_values: bool
+        self,
+        observations: Any,
+        rng: np.random.Generator,
+        noise: np.ndarray | None,
+        with_values: bool,
+        masks: np.ndarray | None = None,
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray, Any]:
         """Return sampled actions, the same within their bounds, their log-probabilities, and a tensor of V in reward units.
 
@@ -25,11 +30,17 @@ class Backend(Protocol):
         """
 
     def forward(
-        self, networks: Collection[str], observations: Any, actions: np.ndarray, rng: np.random.Generator, training: bool
+        self,
+        networks: Collection[str],
+        observations: Any,
+        actions: np.ndarray,
+        rng: np.random.Generator,
+        training: bool,
+        masks: np.ndarray | None = None,
     ) -> tuple[dict[str, Any], Any]:
         """Return the outputs of these networks, and a tape that ``backward`` takes if this is ``training``.
 
-        V is taken at every observation, and π at the first ones, which have ``actions``.
+        V is taken at every observation, and π at the first ones, which have ``actions`` and any ``masks``.
         """
 
     def backward(self, tape: Any, derivatives: dict[str, Any]) -> None:

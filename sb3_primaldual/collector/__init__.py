@@ -11,6 +11,7 @@ from stable_baselines3.common.distributions import DiagGaussianDistribution
 from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_primaldual import masks
 from sb3_primaldual.bounded_gaussian import BoundedGaussianDistribution
 from sb3_primaldual.buffers import WindowBuffer
 from sb3_primaldual.collector.noise import FadingNoise, add_excess
@@ -29,11 +30,17 @@ class Collector:
         self.env, self.window, self.outer, self.rng, self.resets = env, window, outer, rng, ResetWatch(env)
         self.noise = FadingNoise(env.num_envs, window.action_dim, rng) if isinstance(env.action_space, spaces.Box) else None
         self.recall, self.sde_age = Recall(window), math.inf
+        self.masks: masks.Masks | None = None  # while they are in use
         self.last_obs: Any = None  # the observation that the window will store the next step from
 
     def observations(self, slots: np.ndarray) -> Any:
         """What the policy would now see in these slots of the window."""
         return self.outer.current_observations(self.window.observations_at(slots))
+
+    def use_masks(self, wanted: bool) -> bool:
+        """Return whether masks will be read."""
+        self.masks = masks.Masks(self.env.action_space) if wanted and masks.offered_by(self.env) else None
+        return self.masks is not None
 
     def collect(self, model: Any, callback: BaseCallback, n_rollout_steps: int) -> bool:
         """Add ``n_rollout_steps`` true transitions of each env to the window. Return False if a callback stopped training."""
@@ -57,11 +64,13 @@ class Collector:
             if model.use_sde:
                 self._age_sde(policy, model.sde_sample_freq, n_rollout_steps)
             draws, log_density_over_policy = (noise and noise.draw(pace.age, model.noise_decay_steps)) or (None, None)
-            actions, clipped_actions, log_probs, values = backend.act(self.last_obs, self.rng, draws, observed)
+            window.note_masks(allowed := self.masks.of_env(env, state["num_timesteps"]) if self.masks else None)
+            actions, clipped_actions, log_probs, values = backend.act(self.last_obs, self.rng, draws, observed, allowed)
             if draws is not None:
                 add_excess(log_probs, log_density_over_policy)
             if observed:
                 shown |= {"n_steps": n_steps, "obs_tensor": obs_as_tensor(self.last_obs, model.device), "values": values}
+                shown |= {} if allowed is None else {"action_masks": allowed}
                 shown |= {
                     "actions": actions,
                     "clipped_actions": clipped_actions,

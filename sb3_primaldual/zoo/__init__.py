@@ -12,6 +12,7 @@ from typing import Any
 from sb3_primaldual.zoo.entries import HYPERPARAMS_FOLDER, find_conf_file
 from sb3_primaldual.zoo.manager import critic_of, preprocess_hyperparams, read_hyperparameters
 from sb3_primaldual.zoo.search_space import convert_params, sample_params
+lazy import sb3_primaldual.masks as masks
 lazy from sb3_primaldual import PrimalDualAC
 
 __all__ = ["ALGO", "HYPERPARAMS_FOLDER", "register"]
@@ -30,7 +31,16 @@ def register() -> None:
 
 
 def _add_algorithm(utils: ModuleType) -> None:
-    utils.ALGOS[ALGO] = PrimalDualAC
+    if ALGO in utils.ALGOS:
+        return
+    zoo_create = utils.create_test_env
+
+    @functools.wraps(zoo_create)
+    def create_test_env(*args: Any, **kwargs: Any) -> Any:
+        env = zoo_create(*args, **kwargs)
+        return masks.VecOfferMasks(env) if masks.offered_by(env) else env
+
+    utils.ALGOS[ALGO], utils.create_test_env = PrimalDualAC, create_test_env  # type: ignore[attr-defined]
 
 
 def _extend_manager(exp_manager: ModuleType) -> None:

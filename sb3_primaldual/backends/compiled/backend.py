@@ -9,13 +9,14 @@ from gymnasium import spaces
 
 from sb3_primaldual.backends.compiled import adam, mlp
 from sb3_primaldual.backends.compiled.eligibility import read_layers
-from sb3_primaldual.backends.compiled.inputs import Inputs, choice_edges
+from sb3_primaldual.backends.compiled.inputs import Inputs
 from sb3_primaldual.backends.compiled.network import Network
 from sb3_primaldual.backends.protocol import clip_factors
 from sb3_primaldual.bounded_gaussian import BoundedGaussian
-from sb3_primaldual.distributions import Categorical, Gaussian
+from sb3_primaldual.distributions import Categorical, Gaussian, choice_edges
 from sb3_primaldual.errors import DivergenceError
 from sb3_primaldual.jit import kernel
+from sb3_primaldual.masks import for_rows
 from sb3_primaldual.observations import batch_shape
 
 
@@ -55,37 +56,42 @@ class CompiledBackend:
         for name, optimizer in optimizers.items():
             self.networks[name].bind(optimizer)
 
-    def _distribution(self, outputs: np.ndarray) -> Categorical | Gaussian | BoundedGaussian:
+    def _distribution(self, outputs: np.ndarray, masks: np.ndarray | None) -> Categorical | Gaussian | BoundedGaussian:
         if self.bounded:
             return BoundedGaussian(self.range, outputs[:, : self.n_draws].copy(), outputs[:, self.n_draws :] + self.log_std)
         if self.continuous:
             return Gaussian(self.range, _affine(outputs, self.radius, self.centre), self.log_std.copy())
-        return Categorical(self.edges, outputs)
+        return Categorical(self.edges, outputs).masked(masks)
 
-    def predict(self, observation: Any, deterministic: bool) -> np.ndarray | None:
+    def predict(self, observation: Any, deterministic: bool, masks: np.ndarray | None) -> np.ndarray | None:
         """Return None for anything but well-formed arrays or numbers, which SB3 then converts or refuses."""
         if (batch := batch_shape(observation, self.observation_space)) is None:
             return None
         outputs = mlp.forward(self.networks["pi"].layers, self.inputs(observation))[0]
-        shape = (len(outputs), self.n_draws)
+        shape, masks = (len(outputs), self.n_draws), for_rows(masks, len(outputs))
         if deterministic:
             noise = np.empty(shape, np.float32)
         else:  # from torch's generator, as the policy itself draws
             noise = (th.randn if self.continuous else th.rand)(*shape).numpy()
         try:
-            actions = self._distribution(outputs).sample(noise, bool(deterministic))[1]
+            actions = self._distribution(outputs, masks).sample(noise, bool(deterministic))[1]
         except DivergenceError:  # more likely a NaN observation
             return None
         return actions.reshape(batch + self.action_shape)
 
     def act(
-        self, observations: Any, rng: np.random.Generator, noise: np.ndarray | None, with_values: bool
+        self,
+        observations: Any,
+        rng: np.random.Generator,
+        noise: np.ndarray | None,
+        with_values: bool,
+        masks: np.ndarray | None = None,
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray, Any]:
         features, values = self.inputs(observations), None
         if noise is None:
             noise = (rng.standard_normal if self.continuous else rng.random)((len(features), self.n_draws), np.float32)
         outputs = mlp.forward(self.networks["pi"].layers, features)[0]
-        actions, clipped, log_probs = self._distribution(outputs).sample(noise, False)
+        actions, clipped, log_probs = self._distribution(outputs, masks).sample(noise, False)
         if with_values:
             outputs = mlp.forward(self.networks["v"].layers, features)[0]
             values = th.from_numpy(_affine(outputs, self.value_unit, self.value_origin))
@@ -93,13 +99,19 @@ class CompiledBackend:
         return actions.reshape(shape), clipped.reshape(shape), log_probs, values
 
     def forward(
-        self, networks: Collection[str], observations: Any, actions: np.ndarray, rng: np.random.Generator, training: bool
+        self,
+        networks: Collection[str],
+        observations: Any,
+        actions: np.ndarray,
+        rng: np.random.Generator,
+        training: bool,
+        masks: np.ndarray | None = None,
     ) -> tuple[dict[str, Any], Any]:
         features, outputs, tape = self.inputs(observations), {}, {}
         for name in networks:
             rows = features[: len(actions)] if name == "pi" else features
             output, memory = mlp.forward(self.networks[name].layers, rows)
-            outputs[name], tape[name] = self._distribution(output) if name == "pi" else output, (rows, memory)
+            outputs[name], tape[name] = self._distribution(output, masks) if name == "pi" else output, (rows, memory)
         return outputs, tape
 
     def backward(self, tape: Any, derivatives: dict[str, Any]) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from sb3_primaldual.distributions import choice_edges
 from sb3_primaldual.jit import inner_kernel, kernel
 from sb3_primaldual.observations import part_of, parts
 from sb3_primaldual.scales import Moments, standardized
@@ -30,11 +31,6 @@ def _one_hot(observations: np.ndarray, edges: np.ndarray) -> np.ndarray:
                 raise ValueError("An observation lies outside its Discrete or MultiDiscrete space.")
             out[i, edges[j] + observations[i, j]] = 1
     return out
-
-
-def choice_edges(space: spaces.Discrete | spaces.MultiDiscrete) -> np.ndarray:
-    """Where each choice's columns start, and where the last one's end."""
-    return np.cumsum([0, *([space.n] if isinstance(space, spaces.Discrete) else space.nvec)], dtype=np.int64)
 
 
 class Inputs:
