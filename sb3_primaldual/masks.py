@@ -28,7 +28,12 @@ def offered_by(env: VecEnv) -> bool:
     try:
         # Getting a method from another process would pickle its env.
         return env.has_attr(METHOD) and (isinstance(env.unwrapped, SubprocVecEnv) or callable(env.get_attr(METHOD)[0]))
-    except NotImplementedError, LookupError, TypeError:  # a VecEnv of another library, which has no envs to ask
+    except (
+        AttributeError,
+        NotImplementedError,
+        LookupError,
+        TypeError,
+    ):  # a VecEnv of another library, which has no envs to ask
         return False
 
 

@@ -5,7 +5,7 @@ import io
 import math
 import warnings
 from collections.abc import Iterable
-from typing import Any, ClassVar, Literal, Self, cast
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 import torch as th
@@ -19,22 +19,18 @@ from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedul
 from stable_baselines3.common.utils import check_for_correct_spaces, get_device
 from stable_baselines3.common.vec_env import VecEnv, unwrap_vec_normalize
 
-from sb3_primaldual import critics, formats, lagrangian, masks, optimizers, policies, saving, settings, upkeep
-from sb3_primaldual.backends import Backend, Backends
-from sb3_primaldual.buffers import Terms, WindowBuffer
+from sb3_primaldual import critics, formats, masks, optimizers, policies, saving, settings, updates, upkeep
+from sb3_primaldual.backends import Backends
+from sb3_primaldual.buffers import WindowBuffer
 from sb3_primaldual.collector import Collector, OuterScales
 from sb3_primaldual.jit import plain_interrupts
-from sb3_primaldual.novelty import Novelty
 from sb3_primaldual.observations import VecTupleAsDict
 from sb3_primaldual.pace import LONGEST_WINDOW, Pace
 from sb3_primaldual.policies import CnnPolicy, MlpPolicy, MultiInputPolicy, ScaledPolicy
-from sb3_primaldual.q_networks import N_COPIES, QNetworks
 from sb3_primaldual.randomness import TORCH_GENERATOR
 from sb3_primaldual.settings import Derived, ScheduleOf, refuse_unknown
 
-LOGGED_STARTS = 16  # episodes
-# Over Q: the rewards that δ sums, how far the slow copies move in an update, and how often V is updated.
-JUMP, FOLLOWING_SHARE, STEPS_A_FOLLOWING_UPDATE = 3, 0.03, 32
+STEPS_A_FOLLOWING_UPDATE = 32  # of V, over Q
 LONGEST_Q_WINDOW = 500_000
 
 
@@ -236,108 +232,24 @@ class PrimalDualAC(OnPolicyAlgorithm):
             self._setup_model()
 
     def train(self) -> None:
-        """Take ``gradient_steps`` primal-dual steps on minibatches of the window. ``lagrangian.py`` defines each term."""
+        """Take ``gradient_steps`` primal-dual steps on minibatches of the window. ``updates.py`` has each line of them."""
         if not self.rollout_buffer.size():  # a callback has emptied it
             return
         upkeep.before_updates(self)
         backend, terms = self._backends.for_training(self.policy, self.verbose), upkeep.terms(self)
         if self._over_q:  # V then only follows π, so that ``predict_values`` is true
-            logs = self._steps_over_v(backend, terms, math.ceil(self.n_steps * self.n_envs / STEPS_A_FOLLOWING_UPDATE))
+            logs = updates.over_v(self, backend, terms, math.ceil(self.n_steps * self.n_envs / STEPS_A_FOLLOWING_UPDATE))
             del logs["kl"]
             # The iterates of a saddle point's search circle it, and their mean is nearer.
             with optimizers.averaging(self.policy.optimizer, self._pace.weight_in_mean(self.n_steps * self.n_envs)):
-                logs |= self._steps_over_q(backend, terms)
+                logs |= updates.over_q(self, backend, terms)
         else:
-            logs = self._steps_over_v(backend, terms, self.gradient_steps)
+            logs = updates.over_v(self, backend, terms, self.gradient_steps)
         self._n_updates += self.gradient_steps
         upkeep.after_updates(self, logs["explained_variance"])
         for name, value in (logs | {"value_unit": terms.value_unit}).items():
             self.logger.record(f"train/{name}", value)
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
-
-    def _steps_over_v(self, backend: Backend, terms: Terms, n_batches: int) -> dict[str, float]:
-        window, observe, rng, ascends = self.rollout_buffer, self._collector.observations, self._rng, not self._over_q
-        batches = window.sample_batches(n_batches, self.batch_size, self.sequence_length, terms, rng)
-        if novelty := ascends and Novelty.of(self):
-            novelty.add_bonus(batches)
-        first_states, episode_steps = window.latest_episodes(LOGGED_STARTS)
-        occupancy = (bool(self.discount_occupancy), *lagrangian.occupancy_scale(episode_steps, window.span, terms.gamma))
-        gae_lambda, advantage_lambda, n = float(self.gae_lambda), float(self.advantage_lambda), len(batches[0].steps)
-        next_value_grad, old_log_std = float(self.next_value_grad), self.policy.gaussian_log_std()
-        max_norms = upkeep.max_gradient_norms(self, ("pi", "v") if ascends else ("v",))
-        d_regularisers = (self.kl_coef / n, -self.ent_coef / n, self.barrier_coef / n)
-        # π_old on each minibatch, taken before π moves. On the first, it is π itself.
-        olds = [
-            backend.forward(("pi",), observe(slots[:n]), actions, rng, False, window.masks_at(slots[:n]))[0]["pi"]
-            if ascends
-            else None
-            for _, actions, slots in batches[1:]
-        ]
-
-        for (steps, actions, slots), old in zip(batches, [None, *olds], strict=True):
-            outputs, tape = backend.forward(("pi", "v"), observe(slots), actions, rng, True, window.masks_at(slots[:n]))
-            pi, values = outputs["pi"], outputs["v"]
-            log_prob, old_log_prob, kl, entropy = pi.terms(old or pi, actions)
-            delta, weight = lagrangian.residuals(steps, values, old_log_prob)
-            delta_lambda = lagrangian.lambda_sums(steps, delta, weight, gae_lambda)
-
-            # Primal: V descends  linear_coef × ((1−γ) E[V(s₀)] + E[δ])  +  c × E[δ²].
-            _, residual, d_linear = lagrangian.linear_terms(steps, values, delta, weight, terms.gamma, *occupancy)
-            penalty, d_penalty = lagrangian.penalty_term(steps, len(values), delta_lambda, weight, gae_lambda, next_value_grad)
-            gain, derivatives = 0.0, {"v": (self.linear_coef * d_linear + self.penalty_coef * d_penalty,)}
-
-            # Dual: π ascends  E[δ]  −  kl_coef × KL(π_old ‖ π)  +  ent_coef × entropy  −  barrier_coef × barrier.
-            if ascends:
-                advantage = lagrangian.lambda_sums(steps, delta, weight, advantage_lambda)
-                gain, d_gain = lagrangian.dual_term(steps, log_prob, old_log_prob, advantage, bool(self.normalize_advantage))
-                derivatives["pi"] = pi.derivative(old or pi, actions, -d_gain, *d_regularisers)
-                if novelty:
-                    novelty.add_barrier(pi, slots[:n], derivatives["pi"])
-
-            backend.backward(tape, derivatives)
-            backend.step(max_norms)
-        if self.min_std and old_log_std is not None:
-            self.policy.finish_log_std_step(old_log_std, self.min_std)
-
-        first_values = backend.forward(("v",), observe(first_states), actions[:1], rng, training=False)[0]["v"]
-        unit, diagnostics = terms.value_unit, lagrangian.diagnostics(values, delta_lambda, weight, kl, entropy)
-        logs = dict(zip(lagrangian.DIAGNOSTICS, diagnostics, strict=True))
-        logs |= {"initial_value": (1 - terms.gamma) * (terms.value_origin + unit * float(first_values.mean()))}
-        return logs | {"residual": unit * residual, "penalty": unit**2 * penalty, "dual_gain": unit * gain}
-
-    def _steps_over_q(self, backend: Backend, terms: Terms) -> dict[str, float]:
-        observe, rng, q_net = self._collector.observations, self._rng, cast(QNetworks, self.policy.q_net)
-        max_norms, linear_coef = upkeep.max_gradient_norms(self, ("pi", "q")), lagrangian.Q_LINEAR_SHARE * self.linear_coef
-        log_multiplier, fixed_ent_coef = float(q_net.log_ent_coef), vars(self)["ent_coef"]
-        learns = any(group["lr"] for group in self.policy.q_optimizer.param_groups)
-
-        for steps, actions, slots in self.rollout_buffer.sample_jumps(self.gradient_steps, self.batch_size, JUMP, terms, rng):
-            n, ent_coef = len(steps), math.exp(log_multiplier) if fixed_ent_coef is None else float(fixed_ent_coef)
-            next_states, allowed = observe(slots[n:]), self.rollout_buffer.masks_at(slots[n:])
-            outputs, pi_tape = backend.forward(("pi",), next_states, actions, rng, True, allowed)
-            next_actions, entropy = (pi := outputs["pi"]).draw(rng)
-            later, later_tape = backend.forward_q(("q", "slow"), next_states, next_actions)
-            taken, taken_tape = backend.forward_q(("q",), observe(slots[:n]), pi.encode(actions))
-            delta, weight = lagrangian.q_residuals(steps, taken["q"], later["slow"], entropy, ent_coef)
-
-            # Primal: Q descends  linear_coef × E[Q(s′, π) − Q(s, a)]  +  c × E[δ²].
-            gain, d_later, d_taken = lagrangian.q_linear_terms(later["q"], taken["q"])
-            penalty, d_penalty = lagrangian.penalty_term(steps, n, delta, weight, 0.0, 0.0)
-            backend.backward_q(taken_tape, linear_coef * d_taken + self.penalty_coef * d_penalty, 1.0, first=True)
-            d_actions = backend.backward_q(later_tape, d_later, linear_coef, first=False)
-
-            # Dual: π ascends the same  E[Q(s′, π)]  +  ent_coef × entropy, and that multiplier keeps the entropy up.
-            backend.backward(pi_tape, {"pi": pi.draw_derivative(d_actions / -N_COPIES, -ent_coef / n)})
-            backend.step(max_norms)
-            if learns:
-                backend.follow_q(FOLLOWING_SHARE)
-            if learns and fixed_ent_coef is None:
-                log_multiplier = lagrangian.stepped_multiplier(log_multiplier, float(entropy.sum()) / n, pi.least_entropy)
-        q_net.log_ent_coef.fill_(log_multiplier)
-
-        unit = terms.value_unit
-        logs = {"residual": unit * float(delta.mean()), "penalty": unit**2 * penalty / N_COPIES}
-        return logs | {"dual_gain": unit * gain / N_COPIES, "entropy": float(entropy.mean()), "ent_coef": ent_coef}
 
     @plain_interrupts
     def learn(
