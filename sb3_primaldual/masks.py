@@ -33,7 +33,7 @@ def offered_by(env: VecEnv) -> bool:
         NotImplementedError,
         LookupError,
         TypeError,
-    ):  # a VecEnv of another library, which has no envs to ask
+    ):  # a foreign VecEnv with no envs to ask
         return False
 
 
