@@ -11,8 +11,8 @@ from sb3_primaldual.policies import CnnPolicy, MlpPolicy, MultiInputPolicy
 from sb3_primaldual.scales import ActionUnits
 
 CRITICS = ("auto", "v", "q")
-# With fewer continuous actions, or discrete ones, V learns well in a fraction of the time.
-FEWEST_ACTIONS = 3
+# With fewer continuous actions, or discrete ones, V learns well in a fraction of the time, and stalls less often.
+FEWEST_ACTIONS = 4
 V_SETTINGS = (
     *("gae_lambda", "advantage_lambda", "sequence_length", "next_value_grad", "discount_occupancy"),
     *("kl_coef", "barrier_coef", "min_std", "normalize_advantage"),

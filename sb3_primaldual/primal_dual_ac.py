@@ -95,7 +95,7 @@ class PrimalDualAC(OnPolicyAlgorithm):
         Unset, 0.03. V only.
     :param min_std: Training takes the deviation of a continuous action no lower than this, in the units of ``log_std_init``.
         gSDE ignores it. Unset, 0.05. V only.
-    :param critic: ``"v"``, ``"q"``, or ``"auto"``, which takes Q for three or more bounded continuous actions with this
+    :param critic: ``"v"``, ``"q"``, or ``"auto"``, which takes Q for four or more bounded continuous actions with this
         package's policies on flat observations, and otherwise V.
     """
 

@@ -22,7 +22,8 @@ from toy_envs import ACTION_SPACES, IMAGE, VECTOR, Bandit, Cue, Extractor, Noise
 from sb3_primaldual import MlpPolicy, PrimalDualAC, optimizers, presets
 
 BOX = spaces.Box(np.float32([-1, 0, 200]), np.float32([1, 5, 1000]))
-SPACES = ACTION_SPACES | {"Box": BOX, "matrix": spaces.Box(-3, 1, (2, 2))}
+FOUR = spaces.Box(-3, 1, (2, 2))
+SPACES = ACTION_SPACES | {"Box": BOX, "matrix": FOUR}
 OBSERVATIONS = np.random.default_rng(0).normal(size=(20, 3)).astype(np.float32)
 
 
@@ -160,9 +161,9 @@ class Subclass(MlpPolicy):
 @pytest.mark.parametrize(
     ("arguments", "critic", "reason", "possible"),
     [
-        ({}, "Q", "3 or more continuous actions", True),
-        ({"policy_kwargs": {"net_arch": {"pi": [8], "vf": [8]}}, "gamma": 0.9, "batch_size": 32}, "Q", "3 or more", True),
-        ({"env": Noise(action_space=ACTION_SPACES["Box"])}, "V", "under 3 actions", True),
+        ({}, "Q", "4 or more continuous actions", True),
+        ({"policy_kwargs": {"net_arch": {"pi": [8], "vf": [8]}}, "gamma": 0.9, "batch_size": 32}, "Q", "4 or more", True),
+        ({"env": Noise(action_space=BOX)}, "V", "under 4 actions", True),
         ({"env": Noise()}, "V", "discrete", True),
         ({"policy": Subclass}, "V", "your own", True),
         ({"ent_coef": 0.0}, "V", "ent_coef", True),
@@ -171,12 +172,12 @@ class Subclass(MlpPolicy):
         ({"use_sde": True}, "V", "use_sde", False),
         (presets.ON_POLICY, "V", "V alone", False),
         ({"policy_kwargs": {"features_extractor_class": Extractor}}, "V", "extractor", False),
-        ({"policy": "CnnPolicy", "env": Noise(IMAGE, BOX)}, "V", "images", False),
-        ({"env": Noise(action_space=spaces.Box(-1e38, 1e38, (3,)))}, "V", "no range", False),
+        ({"policy": "CnnPolicy", "env": Noise(IMAGE, FOUR)}, "V", "images", False),
+        ({"env": Noise(action_space=spaces.Box(-1e38, 1e38, (4,)))}, "V", "no range", False),
     ],
 )
 def test_the_choice_of_critic_and_its_reason(arguments, critic, reason, possible, capsys):
-    arguments = {"policy": "MlpPolicy", "env": Noise(action_space=BOX), "window_size": 64} | arguments
+    arguments = {"policy": "MlpPolicy", "env": Noise(action_space=FOUR), "window_size": 64} | arguments
     assert (PrimalDualAC(**arguments, verbose=1).policy.q_net is not None) == (critic == "Q")
     (line,) = [line for line in capsys.readouterr().out.splitlines() if "Lagrangian" in line]
     assert f"over {critic}" in line and reason in line
@@ -188,7 +189,7 @@ def test_the_choice_of_critic_and_its_reason(arguments, critic, reason, possible
 
 
 def test_a_setting_of_v_is_never_ignored():
-    model = small(critic="auto")
+    model = small(Noise(action_space=FOUR), critic="auto")
     model.save(file := io.BytesIO())
     for attempt in (lambda: setattr(model, "kl_coef", 1.0), lambda: PrimalDualAC.load(file, kl_coef=1.0)):
         with pytest.raises(ValueError, match=r'kl_coef.*critic="v"'):
@@ -211,8 +212,8 @@ def test_weights_of_the_other_kind_are_refused_by_name_and_nothing_is_lost():
 
 
 def test_an_assigned_policy_brings_its_critic():
-    model = small(critic="auto").learn(8)
-    for policy in (ActorCriticPolicy(VECTOR, BOX, lambda _: 1e-3), MlpPolicy(VECTOR, BOX, lambda _: 1e-3, critic="q")):
+    model = small(Noise(action_space=FOUR), critic="auto").learn(8)
+    for policy in (ActorCriticPolicy(VECTOR, FOUR, lambda _: 1e-3), MlpPolicy(VECTOR, FOUR, lambda _: 1e-3, critic="q")):
         model.policy = policy
         critic = policy.q_net.q if hasattr(policy, "q_net") else policy.value_net
         before = [parameter.clone() for parameter in critic.parameters()]

@@ -97,10 +97,10 @@ def test_a_shipped_preset_on_the_users_task_in_subprocesses(tmp_path):
 def test_the_tuner_keeps_q_where_the_entry_gets_it(tmp_path):
     script = """
 import gymnasium, runpy, toy_envs
-gymnasium.register("Three-v0", lambda: toy_envs.Cue(action_space=gymnasium.spaces.Box(-1, 1, (3,))))
+gymnasium.register("Four-v0", lambda: toy_envs.Cue(action_space=gymnasium.spaces.Box(-1, 1, (4,))))
 runpy.run_module("rl_zoo3.train", run_name="__main__")
 """
-    options = "--algo primaldual --env Three-v0 -n 64 -optimize --n-trials 1 --n-evaluations 1 --no-optim-plots"
+    options = "--algo primaldual --env Four-v0 -n 64 -optimize --n-trials 1 --n-evaluations 1 --no-optim-plots"
     python("-c", script, *options.split(), cwd=tmp_path)
     (trial,) = pd.read_csv(*tmp_path.glob("logs/primaldual/report_*.csv")).to_dict("records")
     assert (trial["state"], trial["user_attrs_critic"]) == ("COMPLETE", "q") and "params_kl_coef" not in trial

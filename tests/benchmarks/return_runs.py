@@ -25,6 +25,7 @@ COLUMNS = ["agent", "env", "seed", "steps", "cpu_seconds", "return"]
 AGENTS = {
     "defaults": (PrimalDualAC, {}),
     "V": (PrimalDualAC, {"critic": "v"}),
+    "Q": (PrimalDualAC, {"critic": "q"}),
     "SAC": (SAC, {}),
     "PPO": (PPO, {}),
 }

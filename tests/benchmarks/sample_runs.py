@@ -22,14 +22,15 @@ PEERS = ("a2c", "ppo", "trpo")
 # Runs cut short once they are behind the best peer. A cap in steps is for constant rates: it would shorten a schedule.
 # Two unsolved seeds settle a median of three.
 CAPS = {
-    ("Hopper-v4", "primaldual"): {"steps": 170_000},
     ("HalfCheetah-v4", "primaldual"): {"steps": 170_000},
     ("Pendulum-v1", "a2c"): {"episodes": 750, "steps": 1_000_000},
     ("Hopper-v4", "a2c"): {"steps": 200_000, "seeds": 2},
     ("Hopper-v4", "ppo"): {"steps": 200_000, "seeds": 2},
     ("HalfCheetah-v4", "a2c"): {"steps": 400_000, "seeds": 2},
 }
-LONG_RUNS = dict(zip([*CLASSIC, "LunarLander-v3"], (80_000, 30_000, 35_000, 65_000, 30_000, 400_000), strict=True))
+LONG_RUNS = dict(
+    zip([*CLASSIC, "LunarLander-v3", "Hopper-v4"], (80_000, 30_000, 35_000, 65_000, 30_000, 400_000, 1_000_000), strict=True)
+)
 HELD_OUT = ("FrozenLake8x8-v1", "InvertedDoublePendulum-v5", "Reacher-v5", "BipedalWalker-v3", "Pusher-v5")
 FINITE = {"Taxi-v4": (5, 300_000), "CliffWalking-v1": (-30, 50_000)}  # thresholds and budgets
 
@@ -59,6 +60,10 @@ def benchmark(run):
             race(run, env, [peer], **{"seeds": 10 if env in CLASSIC else 3} | CAPS.get((env, peer), {}))
 
 
+def hopper_over_q(run):
+    race(run, "Hopper-v4", [Arm("over Q", hyperparams={"critic": "q"})], 10, steps=170_000)
+
+
 def long(run):
     for env, steps in LONG_RUNS.items():
         run([env], ["primaldual"], seeds=10 if env in CLASSIC else 3, steps=steps, thresholds={env: THRESHOLDS[env]})
@@ -86,7 +91,7 @@ def held_out(run):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (benchmark, long, ablation, loss, finite, held_out)}
+    parts = {part.__name__: part for part in (benchmark, hopper_over_q, long, ablation, loss, finite, held_out)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
     parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))

@@ -95,6 +95,10 @@ def draw(runs):
     figure.savefig(DOCS / "figures" / "benchmark.png", dpi=120)
 
 
+def hopper_over_q(runs):
+    final_returns(runs, THRESHOLDS, ["over Q"])
+
+
 def long(runs):
     print_header("Task", "Threshold", "Seeds", "Return at five times the steps", "Steps in all", "Final return", "Worst")
     for env, arms in by_task(runs):
@@ -152,7 +156,7 @@ if __name__ == "__main__":
     out = parser.parse_args().out
     tables = {
         show: read(out / show.__name__)
-        for show in (benchmark, long, ablation, loss, finite, held_out)
+        for show in (benchmark, hopper_over_q, long, ablation, loss, finite, held_out)
         if (out / show.__name__).exists()
     }
     write_csv(pd.concat(tables.values()).drop(columns="largest_value").round(3), DOCS / "data" / "benchmark_runs.csv")
