@@ -288,6 +288,10 @@ class WindowBuffer(RolloutBuffer):
         n_added = self._n_added.item()
         self.pos, self.full = n_added % self.buffer_size, n_added >= self.buffer_size
 
+    def _last_rows(self, size: int) -> tuple[Any, ...]:
+        """How the kernels that gather are told of the last ``size`` steps of each env."""
+        return self._links, (self.pos - size) % self.buffer_size, size, (self.actions, self.log_probs, self.rewards)
+
     def sample_batches(
         self,
         n_batches: int,
@@ -306,25 +310,21 @@ class WindowBuffer(RolloutBuffer):
         else:
             length = min(sequence_length, batch_size, size)
             starts = (rng.random((n_batches, batch_size // length, 2)) * (size, self.n_envs)).astype(np.int64)
-        ring, oldest = (self.actions, self.log_probs, self.rewards), (self.pos - size) % self.buffer_size
         settings = (length, sequence_length, *terms)
-        return [Batch(*window_kernels.gather(self._links, oldest, size, ring, start, *settings)) for start in starts]
+        return [Batch(*window_kernels.gather(*self._last_rows(size), start, *settings)) for start in starts]
 
     def sample_jumps(
         self, n_batches: int, batch_size: int | None, length: int, terms: Terms, rng: np.random.Generator
     ) -> Iterator[Batch]:
         """Draw minibatches from the whole window, recent steps more often. Each step sums up to ``length`` rewards."""
         size, n_envs = self.size(), self.n_envs
-        ring, oldest = (self.actions, self.log_probs, self.rewards), (self.pos - size) % self.buffer_size
         if batch_size is None:
             starts = np.broadcast_to(np.indices((size, n_envs)).reshape(2, -1).T, (n_batches, size * n_envs, 2))
         else:
             starts = (rng.random((n_batches, batch_size, 2)) ** (RECENCY, 1) * (size, n_envs)).astype(np.int64)
             starts[..., 0] = size - 1 - starts[..., 0]
         for start in starts:
-            steps, actions, slots = window_kernels.gather_jumps(
-                self._links, oldest, size, ring, start.copy(), length, *terms[:3]
-            )
+            steps, actions, slots = window_kernels.gather_jumps(*self._last_rows(size), start.copy(), length, *terms[:3])
             if self._masks is not None:  # without its mask, Q(s′, π) is unknown
                 states, next_states = slots.reshape(2, -1)
                 unknown = ~self._masks[next_states].any(axis=1)

@@ -124,6 +124,12 @@ def _wrapped(index: int, size: int) -> int:
     return index - size if index >= size else index
 
 
+@inner_kernel
+def _in_value_units(reward: float, discount: float, value_unit: float, value_origin: float) -> float:
+    """The reward that gives δ for values in this unit and from this origin."""
+    return (reward + (discount - 1) * value_origin) / value_unit
+
+
 @kernel
 def gather(
     links: np.ndarray,
@@ -154,7 +160,7 @@ def gather(
         for j in range(actions.shape[1]):
             actions[t, j] = ring[0][row, env, j]
         step.behaviour_log_prob, step.discount = ring[1][row, env], 0.0 if link.next == TERMINATED else gamma
-        step.reward = (np.float64(ring[2][row, env]) + (step.discount - 1) * value_origin) / value_unit
+        step.reward = _in_value_units(np.float64(ring[2][row, env]), step.discount, value_unit, value_origin)
         step.time, step.truncated, step.unseen = link.time, link.cut != WHOLE, link.cut == UNSEEN
         follows = links[_wrapped(row + 1, len(links)), env].state == link.next
         step.continues = follows and offset + 1 < length and (offset + 1 < longest_trace or (offset + 1) % longest_trace != 0)
@@ -207,7 +213,7 @@ def gather_jumps(
                 discount, rows[n + t] = 0.0, rows[t]
                 break
             discount, rows[n + t], row = discount * gamma, link.next, _wrapped(row + 1, len(links))
-        step.reward, step.discount = (total + (discount - 1) * value_origin) / value_unit, discount
+        step.reward, step.discount = _in_value_units(total, discount, value_unit, value_origin), discount
     return steps, actions, rows
 
 
